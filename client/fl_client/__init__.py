@@ -1,0 +1,45 @@
+"""What a site's own code imports. A framework is loaded only when its task is asked for."""
+
+from typing import TYPE_CHECKING, Any
+
+from fl_client.devices import available_devices, default_device
+from fl_client.frameworks.array import ArrayTask
+from fl_client.gradcheck import check_gradients
+from fl_client.round import Context, Round
+from fl_shared.errors import FedlaneError, require
+from fl_shared.metrics import Mean
+
+if TYPE_CHECKING:
+    from fl_client.frameworks.jax.task import JaxTask
+    from fl_client.frameworks.keras.task import KerasTask
+    from fl_client.frameworks.sklearn import SklearnTask
+    from fl_client.frameworks.torch.task import TorchTask
+
+__all__ = [
+    "ArrayTask",
+    "Context",
+    "FedlaneError",
+    "JaxTask",
+    "KerasTask",
+    "Mean",
+    "Round",
+    "SklearnTask",
+    "TorchTask",
+    "available_devices",
+    "check_gradients",
+    "default_device",
+]
+
+_ADAPTERS = {
+    "JaxTask": ("jax.task", "jax"),
+    "KerasTask": ("keras.task", "tensorflow"),
+    "SklearnTask": ("sklearn", "sklearn"),
+    "TorchTask": ("torch.task", "torch"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ADAPTERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, extra = _ADAPTERS[name]
+    return getattr(require(f"fl_client.frameworks.{module}", extra), name)

@@ -1,0 +1,95 @@
+"""The small interface behind which a site keeps its model and data."""
+
+import logging
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+from typing import ClassVar, Self
+
+import numpy as np
+
+from fl_client.round import Recipe, Round
+from fl_shared.errors import TaskError
+from fl_shared.layout import Arrays, Tensor
+from fl_shared.metrics import Mean
+from fl_shared.vector import Vector
+
+log = logging.getLogger(__name__)
+
+Figures = Mapping[str, Mean | np.ndarray]
+"""Means by name, and for each built-in metric its array of sums."""
+
+
+class Task(ABC):
+    """Users override `train` and `evaluate`. A framework's adapter supplies the rest."""
+
+    framework: ClassVar[str]
+    device: str = "cpu"
+
+    @cached_property
+    def state(self) -> dict[str, np.ndarray]:
+        """Arrays that stay at the site, and outlast rounds and restarts."""
+        return {}
+
+    @abstractmethod
+    def train(self, round: Round) -> int:
+        """Train from the global weights, and return the size of the training set."""
+
+    def evaluate(self, round: Round) -> Figures:
+        """Score the global weights on this site's held-out data."""
+        return {}
+
+    def to(self, device: str) -> Self:
+        """Move to a device with all state. This default is for tasks with no GPU path."""
+        if device not in ("cpu", "auto"):
+            _warn_of_no_gpu(self.framework, device)
+        return self
+
+    # What follows is for adapters, and is not public.
+
+    @abstractmethod
+    def list_tensors(self) -> list[Tensor]:
+        """Every tensor once, as trainable, buffer or frozen, and with no digest."""
+
+    @abstractmethod
+    def read_tensors(self, names: Iterable[str]) -> Vector:
+        """The tensors as they are now, on the device. They may share the model's memory."""
+
+    @abstractmethod
+    def write_tensors(self, arrays: Arrays) -> None:
+        """Copy host arrays into the model. Their memory is reused later, so keep none of it."""
+
+    def read_optimizer(self) -> dict[str, np.ndarray]:
+        """The state of the optimizer that was made last."""
+        return {}
+
+    def seed_generators(self, seed: int) -> None:
+        """Make dropout, shuffling and the user's own draws follow from this seed alone."""
+        random.seed(seed)
+        np.random.seed(seed)
+
+    def check_recipe(self, recipe: Recipe) -> None:  # noqa: B027
+        """Raise a TaskError if the task cannot train or evaluate this way."""
+
+    def count_private_examples(self) -> int:
+        """The size of the training set, or a TaskError that says why DP-SGD cannot run."""
+        raise TaskError(
+            f"a {self.framework} task cannot train with differential privacy;"
+            " use the built-in loop of TorchTask, KerasTask or JaxTask, or remove [privacy]"
+        )
+
+    def can_evaluate(self) -> bool:
+        return type(self).evaluate is not Task.evaluate
+
+    def peak_memory(self) -> int | None:
+        """The most bytes ever in use on an accelerator."""
+        return None
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError)
+
+
+@cache
+def _warn_of_no_gpu(framework: str, device: str) -> None:
+    log.warning("%s has no GPU path, so this site trains on cpu and not on %s", framework, device)

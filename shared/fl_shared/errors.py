@@ -1,0 +1,42 @@
+"""The errors that fedlane raises. Each message is one line, with the cause and the cure."""
+
+import importlib
+from types import ModuleType
+
+
+class FedlaneError(Exception):
+    """The root of the tree. The commands show these without a traceback."""
+
+
+class ConfigError(FedlaneError):
+    """A setting, a file that a setting names, or the installation is wrong."""
+
+
+class DeviceError(FedlaneError):
+    """The device that was asked for cannot be used."""
+
+
+class TaskError(FedlaneError):
+    """A site cannot do a job. The server is told the message, so it must hold no data."""
+
+
+class DataError(FedlaneError):
+    """A site's data is wrong. The message may quote a cell, so it stays at the site."""
+
+
+class ProtocolError(FedlaneError):
+    """The other side sent something that is not allowed, or refused what it was sent."""
+
+
+class StorageError(FedlaneError):
+    """A state folder or a file in it cannot be used."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that needs one of fedlane's extras, or say how to install that extra."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{error.name} is not installed; in fedlane's folder, run: pip install '.[{extra}]'"
+        ) from error

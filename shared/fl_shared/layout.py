@@ -1,0 +1,176 @@
+"""Which tensors a model has, and what part each plays in a round."""
+
+import math
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Annotated, Literal, Self, TypeVar
+
+import ml_dtypes
+import numpy as np
+import xxhash
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from fl_shared import limits
+
+Arrays = Mapping[str, np.ndarray]
+
+DTYPES: dict[str, np.dtype] = {
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "bool": np.dtype(bool),
+    **{f"float{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"int{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+Role = Literal["trainable", "buffer", "frozen", "personal"]
+
+
+def _check_dtype(name: str) -> str:
+    if name not in DTYPES:
+        raise ValueError(f"fedlane cannot carry dtype {name!r:.40}; use a real or integer type")
+    return name
+
+
+TensorName = Annotated[str, Field(min_length=1, max_length=limits.TENSOR_NAME_LENGTH)]
+Extent = Annotated[int, Field(ge=0, le=limits.MODEL_BYTES)]
+
+
+class Spec(BaseModel):
+    """The name, dtype and shape of an array."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: TensorName
+    dtype: Annotated[str, AfterValidator(_check_dtype)]
+    shape: Annotated[tuple[Extent, ...], Field(max_length=limits.DIMENSIONS)]
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if math.prod(filter(None, self.shape)) > limits.MODEL_BYTES:
+            raise ValueError("the shape is past the limit on a model's size")
+        return self
+
+    @staticmethod
+    def of(name: str, array: np.ndarray) -> "Spec":
+        dtype = _DTYPE_NAMES.get(array.dtype) or str(array.dtype)
+        return Spec(name=name, dtype=dtype, shape=array.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * DTYPES[self.dtype].itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    @property
+    def wide_dtype(self) -> str:
+        """The dtype of its differences and sums: float32 or wider."""
+        return "float32" if self.dtype in ("float32", "float16", "bfloat16") else "float64"
+
+    @property
+    def form(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Tensor(Spec):
+    """One of a model's tensors."""
+
+    role: Role
+    aliases: tuple[TensorName, ...] = ()
+    """The other names of a tied tensor."""
+    digest: Annotated[str, Field(max_length=64)] = ""
+    """The hash of a frozen tensor's values."""
+    stored: bool = True
+    """False for a frozen tensor that stays out of the export, such as the base of an adapter."""
+
+
+class Layout(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    tensors: Annotated[tuple[Tensor, ...], Field(max_length=limits.TENSORS)]
+
+    @model_validator(mode="after")
+    def _check_tensors(self) -> Self:
+        names = [name for tensor in self.tensors for name in (tensor.name, *tensor.aliases)]
+        if len({*names, "__metadata__"}) <= len(names):
+            raise ValueError("two tensors have the same name; rename one")
+        if any(not tensor.is_float for tensor in self.trainable):
+            raise ValueError("a trainable tensor needs a floating-point dtype")
+        return self
+
+    @cached_property
+    def travelling(self) -> list[Tensor]:
+        """What a model version holds, in the order in which it is stored."""
+        return aligned(t for t in self.tensors if t.role in ("trainable", "buffer"))
+
+    @cached_property
+    def resident(self) -> list[Tensor]:
+        """What the server is sent once, for the export."""
+        return aligned(t for t in self.tensors if t.role in ("frozen", "personal") and t.stored)
+
+    @cached_property
+    def trainable(self) -> list[Tensor]:
+        return [tensor for tensor in self.travelling if tensor.role == "trainable"]
+
+    @cached_property
+    def buffers(self) -> list[Tensor]:
+        return [tensor for tensor in self.travelling if tensor.role == "buffer"]
+
+    def difference(self, theirs: "Layout", *, compare_stored_values: bool = True) -> str | None:
+        """How a site's model differs from this one, the job's."""
+        ours, others = (
+            {t.name: t for t in layout.tensors if t.role != "personal"} for layout in (self, theirs)
+        )
+        for name in sorted(ours.keys() | others.keys()):
+            if name not in others or name not in ours:
+                return f"only the {'job' if name in ours else 'site'} has tensor {name!r}"
+            own, other = ours[name], others[name]
+            if (own.form, own.role) != (other.form, other.role):
+                return (
+                    f"tensor {name!r} is {other.role} {other.form} at the site"
+                    f" and {own.role} {own.form} in the job"
+                )
+            if own.aliases != other.aliases:
+                return f"tensor {name!r} is tied to other tensors than in the job"
+            if own.digest != other.digest and (compare_stored_values or not own.stored):
+                return f"frozen tensor {name!r} holds other values than in the job"
+        return None
+
+
+ASpec = TypeVar("ASpec", bound=Spec)
+
+
+def aligned(specs: Iterable[ASpec]) -> list[ASpec]:
+    """Widest dtype first, so that arrays laid end to end each start on their own boundary."""
+    return sorted(specs, key=lambda spec: (-DTYPES[spec.dtype].itemsize, spec.name))
+
+
+def matches(tensor: Tensor, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, p) for p in patterns for name in (tensor.name, *tensor.aliases))
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    """An array's bytes, with no copy if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def digest_of(array: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(raw_bytes(array))
+
+
+def prefixed(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
+    """Name a vector, so that it can share a frame or a file with others."""
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
+    """The vector that `prefixed` named."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): arrays[name] for name in arrays if name.startswith(start)}

@@ -1,0 +1,199 @@
+"""The messages between a site and the server. `docs/protocol.md` describes their order."""
+
+from typing import Annotated, Any, Literal
+
+import msgpack
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_serializer
+
+from fl_shared import limits
+from fl_shared.errors import ProtocolError
+from fl_shared.job import Job, Whole
+from fl_shared.layout import Layout, Spec
+from fl_shared.settings import Model, Name, parse
+
+PROTOCOL = 1
+MEDIA_TYPE = "application/msgpack"
+
+Kind = Literal["statistics", "layout", "train", "evaluate", "keys", "shares", "unmask"]
+JobState = Literal["waiting", "running", "finished", "failed", "cancelled"]
+
+
+def one_line(text: str) -> str:
+    """Text that cannot forge a log line or steer a terminal."""
+    return "".join(c if c.isprintable() else " " for c in text[: limits.REASON_LENGTH])
+
+
+Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+Line = Annotated[str, AfterValidator(one_line)]
+Amount = Annotated[float, Field(ge=0, le=1e18)]
+
+
+class Message(BaseModel):
+    """Unknown fields are ignored, so that either side can be newer than the other."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Pulse(Message):
+    """How a site is. It comes with every heartbeat and every request for work."""
+
+    device: Line = "cpu"
+    peak_memory: Annotated[int, Field(ge=0, le=1 << 60)] | None = None
+    epsilon: Amount | None = None
+    epsilon_limit: Amount | None = None
+
+
+class Join(Pulse):
+    protocol: int = PROTOCOL
+    name: Name
+    task: Name
+    framework: Line
+    evaluates: bool
+
+
+class Poll(Pulse):
+    following: Id | None = None
+    """The job whose end the site wants to hear of."""
+
+
+class Welcome(Message):
+    protocol: int = PROTOCOL
+    session: Id
+    heartbeat: Annotated[float, Field(ge=0.01, le=3600)]
+
+
+class File(Message):
+    """A safetensors file on the server, known by its hash."""
+
+    digest: Id
+    size: Annotated[int, Field(ge=8, le=limits.MODEL_BYTES)]
+
+
+class Patch(File):
+    """The compressed step from an earlier version."""
+
+    base: Id
+
+
+class Brief(Message):
+    """What a site must know of a job. It no longer changes once it has a layout."""
+
+    id: Id
+    job: Job
+    layout: Layout | None = None
+    plan: dict[str, Any] | None = None
+    """What the sites of a table job agreed on."""
+    resident: File | None = None
+    """The frozen and personal tensors, where they come from the job's `init`."""
+
+    @field_serializer("job")
+    def _as_written(self, job: Job) -> dict[str, Any]:
+        return job.as_written()
+
+
+class Assignment(Message):
+    """A site's part in one exchange."""
+
+    exchange: Id
+    kind: Kind
+    job: Id
+    round: Whole = 0
+    counted: Whole = 0
+    """The last round in which this site's update was committed."""
+    model: File | None = None
+    patch: Patch | None = None
+    control: File | None = None
+    payload: dict[str, Any] = Field(default={})
+    """What only this kind of exchange needs, such as the peers' keys."""
+
+
+class Ending(Message):
+    job: Id
+    name: Name
+    state: JobState
+    reason: Line | None = None
+
+
+class Work(Message):
+    """The answer to a poll. It is empty when the wait ran out."""
+
+    assignment: Assignment | None = None
+    ending: Ending | None = None
+
+
+class Contribution(Message):
+    """A site's answer: the header of the frame that it uploads."""
+
+    examples: Annotated[int, Field(ge=0, le=limits.EXAMPLES, strict=True)] = 0
+    tensors: Annotated[list[Spec], Field(max_length=3 * limits.TENSORS)] = Field(default=[])
+    layout: Layout | None = None
+    record: dict[str, Any] = Field(default={})
+    """The counterpart of an assignment's payload."""
+    download_seconds: Amount = 0
+    work_seconds: Amount = 0
+
+
+class Receipt(Message):
+    """How many bytes of a frame the server holds."""
+
+    offset: Annotated[int, Field(ge=0)]
+
+
+class Excuse(Message):
+    """Why a site gives no answer."""
+
+    reason: Line
+    lasting: bool = False
+    """True if asking again in this job is useless, until the site joins anew."""
+
+
+def pack(message: BaseModel) -> bytes:
+    return msgpack.packb(message.model_dump(exclude_none=True))
+
+
+def unpack(model: type[Model], data: bytes | bytearray | memoryview) -> Model:
+    source = f"bad {model.__name__.lower()} message"
+    if len(data) > limits.MESSAGE_BYTES:
+        raise ProtocolError(f"{source}: it is over {limits.MESSAGE_BYTES} bytes")
+    try:
+        values = _Containers().unpack(data)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"{source}: {str(error) or 'it is not msgpack'}") from None
+    return parse(model, values, source, ProtocolError)
+
+
+class _Containers:
+    """Bounds what a message can build: a byte on the wire can be a 64-byte list in memory."""
+
+    MOST = 20 * limits.TENSORS
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def unpack(self, data: bytes | bytearray | memoryview) -> Any:
+        values = msgpack.unpackb(
+            data,
+            list_hook=self._count,
+            object_hook=self._count,
+            max_array_len=min(len(data), self.MOST),
+            max_map_len=min(len(data), self.MOST),
+            max_ext_len=0,
+        )
+        check_nesting(values)
+        return values
+
+    def _count(self, container: Any) -> Any:
+        self.count += 1
+        if self.count > self.MOST:
+            raise ValueError(f"it has over {self.MOST} lists and tables")
+        return container
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+    raise ValueError(f"it nests deeper than {limits.NESTING} levels")
