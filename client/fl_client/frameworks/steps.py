@@ -1,0 +1,53 @@
+"""Which rows each step of a round trains on. The same for every framework."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count, islice
+from typing import TypeVar
+
+import numpy as np
+
+from fl_client.round import PrivateSteps, Round
+from fl_shared.errors import TaskError
+
+Batch = TypeVar("Batch")
+
+
+def repeat_passes(start_pass: Callable[[int], Iterable[Batch]], round: Round) -> Iterator[Batch]:
+    """The batches of `round.epochs` passes, or `round.steps` batches of as many as are needed."""
+
+    def batches() -> Iterator[Batch]:
+        for number in count() if round.steps else range(round.epochs or 1):
+            empty = True
+            for batch in start_pass(number):
+                empty = False
+                yield batch
+            if empty:
+                raise TaskError(
+                    "train_data gave no batch; give data that has rows and can be read again,"
+                    " and no drop_last on less than one batch"
+                )
+
+    return islice(batches(), round.steps)
+
+
+def shuffled_rows(size: int, round: Round) -> Iterator[np.ndarray]:
+    """Each step's row numbers: a new order for each pass, whose last batch may be short."""
+    rng = np.random.default_rng(round.seed)
+
+    def start_pass(_: int) -> Iterator[np.ndarray]:
+        order = rng.permutation(size)
+        return (order[part] for part in slices(size, round.batch_size))
+
+    return repeat_passes(start_pass, round)
+
+
+def poisson_rows(size: int, private: PrivateSteps) -> Iterator[np.ndarray]:
+    """Each DP-SGD step's row numbers. There may be none, and the step must still add noise."""
+    for _ in range(private.count):
+        # The same law as a coin for each row, at a cost that follows the batch.
+        drawn = private.rng.binomial(size, private.sample_rate)
+        yield private.rng.choice(size, drawn, replace=False)
+
+
+def slices(size: int, batch_size: int) -> Iterator[slice]:
+    return (slice(start, start + batch_size) for start in range(0, size, batch_size))

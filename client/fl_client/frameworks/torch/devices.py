@@ -1,0 +1,72 @@
+"""The devices that torch can use, and the reason for each that it cannot."""
+
+import ctypes.util
+import os
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from fl_client.devices import Card, Kind, Offer
+
+
+def offer(kind: Kind) -> Offer:
+    return _offer_cuda() if kind == "cuda" else _offer_mps()
+
+
+def seed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    # torch.manual_seed would also record a stack trace for each kind of device that is absent.
+    if torch.backends.cuda.is_built():
+        torch.cuda.manual_seed_all(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
+
+
+def scope(device: str) -> AbstractContextManager[object]:
+    """Make a card this thread's current one, so that nothing opens a context on card 0.
+
+    New tensors still start on the CPU: one seed then gives one model on every device.
+    """
+    return torch.cuda.device(device) if device.startswith("cuda") else nullcontext()
+
+
+def peak_memory(device: str) -> int | None:
+    if device.startswith("cuda"):
+        return torch.cuda.max_memory_allocated(device)
+    # MPS keeps no peak, but its driver holds on to what it has handed out.
+    return torch.mps.driver_allocated_memory() if device == "mps" else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+def _offer_cuda() -> Offer:
+    if not torch.backends.cuda.is_built():
+        return Offer(reason=f"torch {torch.__version__} is a CPU-only build; install a CUDA build")
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        usable = torch.cuda.is_available()
+    if usable:
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        return Offer([Card(card.name, card.total_memory) for card in cards])
+    if not any(map(ctypes.util.find_library, ("cuda", "nvcuda"))):
+        return Offer(reason="there is no NVIDIA driver; install one (in Docker, pass --gpus all)")
+    if complaints:
+        complaint = " ".join(str(complaints[0].message).split())
+        return Offer(reason=f"the driver does not start ({complaint:.200}); update it")
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return Offer(reason="CUDA_VISIBLE_DEVICES leaves no card visible; unset it")
+    return Offer(reason="the driver finds no card; check nvidia-smi")
+
+
+def _offer_mps() -> Offer:
+    if not torch.backends.mps.is_built():
+        return Offer(reason="this build of torch has no MPS; use torch on a Mac with Apple silicon")
+    if not torch.backends.mps.is_available():
+        return Offer(reason="this Mac offers no Metal device to torch; update macOS")
+    return Offer([Card("Apple GPU", torch.mps.recommended_max_memory())])

@@ -1,0 +1,55 @@
+"""Settings that must be in place before a framework is first used. None is imported here."""
+
+import os
+import sys
+from importlib.machinery import PathFinder
+
+from fl_client.devices import STAND_INS
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+os.environ.update(
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MPLBACKEND="Agg",
+    JAX_NUM_CPU_DEVICES="2",
+    # Several frameworks and processes share one card.
+    XLA_PYTHON_CLIENT_PREALLOCATE="false",
+    TF_FORCE_GPU_ALLOW_GROWTH="true",
+    # A card's default of ten bits for products would hide real differences from the CPU.
+    NVIDIA_TF32_OVERRIDE="0",
+)
+
+STAND_INS.update({"lazy", "cpu:1"})
+
+
+def add_second_devices():
+    """Call each framework's setup as soon as something has imported it."""
+
+    class Finder:
+        def find_spec(self, name, path, target=None):
+            spec = PathFinder.find_spec(name, path) if name in SETUPS else None
+            if spec:
+                load = spec.loader.exec_module
+                spec.loader.exec_module = lambda module: (load(module), SETUPS[name]())
+            return spec
+
+    sys.meta_path.insert(0, Finder())
+
+
+def add_lazy_device():
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+
+
+def split_tensorflow_cpu():
+    import tensorflow as tf
+
+    halves = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+
+
+SETUPS = {"torch": add_lazy_device, "tensorflow": split_tensorflow_cpu}
+add_second_devices()
