@@ -1,0 +1,70 @@
+"""Metrics of the classes that a model names."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fl_shared.backends import Array
+from fl_shared.metrics.base import Metric
+from fl_shared.metrics.batch import Batch
+
+
+class Thresholded(Metric):
+    threshold: Annotated[float, Field(gt=0, lt=1, strict=True)] = 0.5
+    """A row is positive if its probability is above this."""
+
+
+class Accuracy(Thresholded):
+    """The share of rows with every label right."""
+
+    name = "accuracy"
+
+    def measure(self, batch: Batch) -> Array:
+        xp = batch.xp
+        wrong = xp.max(xp.abs(batch.predicted(self.threshold) - batch.truth), axis=1)
+        rows = xp.sum(batch.kept)
+        return xp.stack([rows - xp.sum(wrong) + batch.poison, rows])
+
+
+class Confusion(Thresholded):
+    """For each class: its hits, predictions and cases, and whether the average includes it."""
+
+    def measure(self, batch: Batch) -> Array:
+        xp, predicted, truth = batch.xp, batch.predicted(self.threshold), batch.truth
+        hits, named, cases = (xp.sum(x, axis=0) for x in (predicted * truth, predicted, truth))
+        # As in scikit-learn, a class that is neither met nor named is left out; a label never is.
+        included = named + cases if batch.exclusive else xp.zeros_like(hits) + xp.sum(batch.kept)
+        return xp.stack([hits + batch.poison, named, cases, included])
+
+    def figure(self, sums: np.ndarray) -> float:
+        if sums.ndim != 2 or len(sums) != 4 or (sums < 0).any() or (sums[0] > sums[1:3]).any():
+            return math.nan
+        hits, named, cases = sums[:3, sums[3] > 0]
+        out_of = self.out_of(named, cases)
+        return np.mean(hits / np.maximum(out_of, 0.5)) if out_of.any() else math.nan
+
+    def out_of(self, named: np.ndarray, cases: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class Precision(Confusion):
+    name = "precision"
+
+    def out_of(self, named: np.ndarray, cases: np.ndarray) -> np.ndarray:
+        return named
+
+
+class Recall(Confusion):
+    name = "recall"
+
+    def out_of(self, named: np.ndarray, cases: np.ndarray) -> np.ndarray:
+        return cases
+
+
+class F1(Confusion):
+    name = "f1"
+
+    def out_of(self, named: np.ndarray, cases: np.ndarray) -> np.ndarray:
+        return (named + cases) / 2

@@ -1,0 +1,112 @@
+"""Metrics of how a model ranks rows, from a histogram of its scores.
+
+Besides its two counts, each bin holds where in the bin its rows lie, as sums and a sum of squares.
+Those tell a true tie from near scores, and which class is ahead, with far fewer bins.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fl_shared.backends import Array
+from fl_shared.errors import TaskError
+from fl_shared.metrics.base import Metric
+from fl_shared.metrics.batch import Batch
+
+MOST_CLASSES = 4096
+_PLACES = 32
+"""How many places a bin has."""
+_LIMIT, _FINEST, _BULK = 1000.0, 1e-5, 12.0
+"""In log-odds: the largest told apart, the finest scale near chance, and where most bins lie."""
+
+
+class Bins(NamedTuple):
+    """The bins of one class that hold rows, from the highest score down."""
+
+    negatives: np.ndarray
+    positives: np.ndarray
+    behind: np.ndarray
+    """The chance that one of a bin's positives ranks below one of its negatives."""
+    tied: np.ndarray
+
+
+class Ranking(Metric):
+    def measure(self, batch: Batch) -> Array:
+        xp, backend, classes = batch.xp, batch.backend, batch.truth.shape[1]
+        if classes > MOST_CLASSES:
+            raise TaskError(f"{self.name} takes at most {MOST_CLASSES} classes; remove it")
+        bins = min(8192, max(256, 2**16 // classes))
+        position = xp.floor(_spread(batch) * (bins * _PLACES - 1))
+        bin_ = xp.floor(position / _PLACES)
+        place = (position - bin_ * _PLACES - _PLACES // 2) * batch.kept
+        cells = backend.cast(bin_, "int32") + backend.arange(classes, bin_) * bins
+        cells = xp.reshape(cells, (-1,))
+        yes, no = batch.truth, batch.kept - batch.truth
+        sums = [
+            backend.scatter(xp.reshape(weights, (-1,)), cells, classes * bins)
+            for weights in (no, yes + batch.poison, no * place, yes * place, place * place)
+        ]
+        return xp.reshape(xp.stack(sums), (5, classes, bins))
+
+    def figure(self, sums: np.ndarray) -> float:
+        if sums.ndim != 3 or len(sums) != 5 or not sums.size or (sums[:2] < 0).any():
+            return math.nan
+        # One class at a time keeps the server's memory small.
+        return np.mean([self.area(_read(sums[:, c, ::-1])) for c in range(sums.shape[1])]).item()
+
+    def area(self, bins: Bins) -> float:
+        raise NotImplementedError
+
+
+def _spread(batch: Batch) -> Array:
+    """Scores from 0 to 1 in the same order, stretched near 0, near 1 and near chance."""
+    xp = batch.xp
+    odds = batch.log_odds + (math.log(batch.width - 1) if batch.exclusive else 0.0)
+    odds = xp.where(xp.isnan(odds), xp.zeros_like(odds), xp.clip(odds, -_LIMIT, _LIMIT))
+    size = xp.abs(odds)
+    fine = xp.log1p(size / _FINEST) / math.log1p(_LIMIT / _FINEST)
+    return 0.5 + xp.sign(odds) * (0.15 * fine + 0.35 * size / (size + _BULK))
+
+
+def _read(sums: np.ndarray) -> Bins:
+    negatives, positives, negative_sum, positive_sum, squares = sums[:, sums[0] + sums[1] > 0]
+    negative_mean = negative_sum / np.maximum(negatives, 1)
+    positive_mean = positive_sum / np.maximum(positives, 1)
+    within = squares - negative_sum * negative_mean - positive_sum * positive_mean
+    variance = np.maximum(within / (negatives + positives), 0)
+    gap = np.where(negatives * positives > 0, negative_mean - positive_mean, 0)
+    # Each class is taken as normal within its bin; the tanh is that distribution to 3 digits.
+    lead = gap / np.sqrt(2 * variance + 1e-9)
+    behind = 0.5 + 0.5 * np.tanh(0.7979 * lead + 0.0357 * lead**3)
+    return Bins(negatives, positives, behind, tied=variance + gap**2 < 1e-9)
+
+
+def _before(counts: np.ndarray) -> np.ndarray:
+    return np.cumsum(counts) - counts
+
+
+class Auc(Ranking):
+    """The chance that a positive row ranks above a negative one. A tie counts as half."""
+
+    name = "auc"
+
+    def area(self, bins: Bins) -> float:
+        negatives, positives, behind, _ = bins
+        lost = np.sum(positives * (_before(negatives) + negatives * behind))
+        return 1 - lost / (positives.sum() * negatives.sum())
+
+
+class AveragePrecision(Ranking):
+    """The mean, over positive rows, of the precision among rows that score at least as high."""
+
+    name = "average_precision"
+
+    def area(self, bins: Bins) -> float:
+        negatives, positives, behind, tied = bins
+        # Two ranks stand for all of a bin's positives (Gauss's rule), exactly if it has 1 or 2.
+        offsets = np.sqrt(np.maximum(positives**2 - 1, 0) / 12) * np.array([[-1], [1]])
+        passed = behind + offsets / (positives + 1) * 4 * behind * (1 - behind)
+        hits = _before(positives) + np.where(tied, positives, (positives + 1) / 2 + offsets)
+        misses = _before(negatives) + negatives * np.where(tied, 1, passed.clip(0, 1))
+        return np.sum(positives * hits / (hits + misses)) / (2 * positives.sum())

@@ -1,0 +1,82 @@
+"""Metrics of how far predictions are from targets."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from fl_shared.backends import Array
+from fl_shared.metrics.base import Metric
+from fl_shared.metrics.batch import Batch
+
+_BASE, _DIGITS = 2**24, 11
+_UNIT = Fraction(1, _BASE**5)
+
+
+class Mse(Metric):
+    name = "mse"
+
+    def measure(self, batch: Batch) -> Array:
+        return _mean(batch, batch.errors * batch.errors)
+
+
+class Mae(Metric):
+    name = "mae"
+
+    def measure(self, batch: Batch) -> Array:
+        return _mean(batch, batch.xp.abs(batch.errors))
+
+
+def _mean(batch: Batch, values: Array) -> Array:
+    return batch.xp.stack([batch.xp.sum(values), batch.xp.sum(batch.kept) * values.shape[1]])
+
+
+class R2(Metric):
+    """1 - Σ(y - ŷ)² / Σ(y - ȳ)², averaged over the outputs.
+
+    The divisor is Σy² - (Σy)²/n, in which a large mean cancels all the digits of a float64.
+    So these sums travel as long fixed-point numbers, whose digits add up exactly.
+    """
+
+    name = "r2"
+
+    def measure(self, batch: Batch) -> Array:
+        xp, errors, deviations = batch.xp, batch.errors, batch.deviations
+        terms = xp.ones_like(errors) * batch.kept, deviations, deviations**2, errors**2
+        return xp.stack([xp.sum(term, axis=0) for term in terms], axis=1)
+
+    def export(self, sums: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        if not np.isfinite(sums).all():
+            return np.full((*sums.shape, _DIGITS), np.nan)
+        columns = []
+        for column, first in zip(sums.tolist(), origin.tolist(), strict=True):
+            rows, total, squares, errors, shift = map(Fraction, (*column, first))
+            squares += 2 * shift * total + rows * shift**2
+            columns.append([_digits(x) for x in (rows, total + rows * shift, squares, errors)])
+        return np.array(columns, np.float64)
+
+    def figure(self, sums: np.ndarray) -> float:
+        if sums.shape[1:] != (4, _DIGITS) or not sums.size:
+            return math.nan
+        scores = []
+        for column in sums:
+            rows, total, squares, errors = map(_value, column.tolist())
+            spread = squares - total**2 / rows if rows > 0 else 0
+            # Constant targets leave only what was lost in rounding to the last digit.
+            if errors < 0 or spread <= (1 + abs(total)) * _UNIT * _BASE:
+                return math.nan
+            scores.append(1 - errors / spread)
+        return sum(map(float, scores)) / len(scores)
+
+
+def _digits(value: Fraction) -> list[float]:
+    """Lowest first, each with the sign of the whole. The last takes all that remains."""
+    rest, sign, digits = round(abs(value) / _UNIT), -1.0 if value < 0 else 1.0, []
+    for _ in range(_DIGITS - 1):
+        rest, digit = divmod(rest, _BASE)
+        digits.append(sign * digit)
+    return [*digits, sign * rest if rest.bit_length() < 1000 else math.inf]
+
+
+def _value(digits: list[float]) -> Fraction:
+    return sum(round(digit) * _BASE**place for place, digit in enumerate(digits)) * _UNIT
