@@ -13,7 +13,9 @@ from fl_shared.layout import Arrays
 TOLERANCE = 0.01
 """The largest relative difference between a derivative and its estimate."""
 
-_STEPS = {"float64": (1e-5, 1e-7, 1e-3), "float32": (1e-2, 1e-3, 1e-4)}
+_STEPS = {"float64": (1e-5, 1e-7, 1e-3, 1e-2), "float32": (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-2)}
+_ROUNDING = {"float64": 1e-6, "float32": 1e-4}
+"""A difference below this share of the function's value shows nothing."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ def check_gradients(task: Task) -> dict[str, float]:
     """Give each trainable tensor's relative error, or raise an error that names the wrong layer."""
     if not isinstance(task, Differentiable):
         raise TaskError(f"a {task.framework} task has no backward pass to check")
-    probe = task.probe_gradients()
+    return check_probe(task.probe_gradients())
+
+
+def check_probe(probe: Probe) -> dict[str, float]:
     errors = _errors_of(probe)
     wrong = [name for name, error in errors.items() if not error <= TOLERANCE]
     if not wrong:
@@ -73,6 +78,7 @@ def _errors_of(probe: Probe) -> dict[str, float]:
 def _error_along(probe: Probe, name: str, line: np.ndarray) -> float:
     array = probe.point[name]
     claimed = float(np.sum(probe.gradients[name] * line))
+    typical = float(np.linalg.norm(probe.gradients[name])) / np.sqrt(array.size)
     errors = []
     # A step that crosses a kink, as of a ReLU, misleads. A wrong gradient is wrong at every step.
     for step in _STEPS[array.dtype.name]:
@@ -81,8 +87,8 @@ def _error_along(probe: Probe, name: str, line: np.ndarray) -> float:
             for sign in (1, -1)
         )
         measured = (ahead - behind) / (2 * step)
-        rounding = 4 * float(np.finfo(array.dtype).eps) * max(abs(ahead), abs(behind), 1) / step
-        size = max(abs(measured), abs(claimed), rounding / TOLERANCE)
+        rounding = _ROUNDING[array.dtype.name] * max(abs(ahead), 1)
+        size = max(abs(measured), abs(claimed), typical, rounding / TOLERANCE)
         errors.append(abs(measured - claimed) / size)
         if errors[-1] <= TOLERANCE:
             break

@@ -1,7 +1,7 @@
 """Which rows each step of a round trains on. The same for every framework."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, islice
+from itertools import count, islice, pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -30,13 +30,18 @@ def repeat_passes(start_pass: Callable[[int], Iterable[Batch]], round: Round) ->
     return islice(batches(), round.steps)
 
 
-def shuffled_rows(size: int, round: Round) -> Iterator[np.ndarray]:
-    """Each step's row numbers: a new order for each pass, whose last batch may be short."""
+def shuffled_rows(size: int, round: Round, *, lone_row: bool = True) -> Iterator[np.ndarray]:
+    """Each step's row numbers: a new order for each pass, whose last batch may be short.
+
+    Without `lone_row`, a single row that is left over joins the batch before it.
+    """
     rng = np.random.default_rng(round.seed)
+    end = size if lone_row or round.batch_size == 1 else size - 1
+    cuts = range(round.batch_size, end, round.batch_size)
 
     def start_pass(_: int) -> Iterator[np.ndarray]:
         order = rng.permutation(size)
-        return (order[part] for part in slices(size, round.batch_size))
+        return (order[start:stop] for start, stop in pairwise([0, *cuts, size]) if size)
 
     return repeat_passes(start_pass, round)
 

@@ -31,6 +31,12 @@ def scope(device: str) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.startswith("cuda") else nullcontext()
 
 
+def make_current(device: str) -> None:
+    """The same as `scope` for the rest of this thread, in which the user's own loop will run."""
+    if device.startswith("cuda"):
+        torch.cuda.set_device(device)
+
+
 def peak_memory(device: str) -> int | None:
     if device.startswith("cuda"):
         return torch.cuda.max_memory_allocated(device)

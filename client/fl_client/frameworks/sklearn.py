@@ -1,0 +1,161 @@
+"""A task for scikit-learn's linear models that learn by SGD."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.linear_model import SGDClassifier, SGDRegressor
+
+from fl_client.frameworks.steps import shuffled_rows, slices
+from fl_client.round import Recipe, Round
+from fl_client.task import Figures, Task
+from fl_shared.errors import TaskError
+from fl_shared.layout import Arrays, Spec, Tensor
+from fl_shared.metrics import Scorer
+from fl_shared.vector import Vector
+
+_ROWS_AT_ONCE = 1 << 14
+
+
+class SklearnTask(Task):
+    """Trains an SGDClassifier or SGDRegressor with `partial_fit`, on data given as `(x, y)`.
+
+    A classifier needs `classes`: those of all sites, since one site may lack some.
+    """
+
+    framework = "sklearn"
+
+    def __init__(
+        self,
+        model: SGDClassifier | SGDRegressor,
+        train_data: tuple[Any, Any],
+        val_data: tuple[Any, Any] | None = None,
+        classes: Sequence[Any] | None = None,
+    ) -> None:
+        if not isinstance(model, SGDClassifier | SGDRegressor):
+            raise TaskError(
+                f"cannot average a {type(model).__name__}; use SGDClassifier or SGDRegressor"
+            )
+        if model.average or model.early_stopping:
+            raise TaskError("average and early_stopping do not work across rounds; turn them off")
+        self._classifies = isinstance(model, SGDClassifier)
+        self._classes = np.unique(getattr(model, "classes_", []) if classes is None else classes)
+        if self._classifies and len(self._classes) < 2:
+            raise TaskError("a classifier needs the classes of all sites; give classes=[0, 1, ...]")
+        self.train_data = self._checked("train_data", train_data)
+        self.val_data = None if val_data is None else self._checked("val_data", val_data)
+        self.model = self._ready_to_fit(model, self.train_data[0].shape[1])
+
+    def train(self, round: Round) -> int:
+        """Scikit-learn steps after each row, so a batch only counts rows."""
+        x, y = self.train_data
+        optimizer = round.recipe.optimizer
+        if not round.lr:
+            return len(y)
+        own = self.model.get_params()
+        self.model.set_params(learning_rate="constant", eta0=round.lr, shuffle=False)
+        if optimizer.weight_decay:
+            self.model.set_params(penalty="l2", alpha=optimizer.weight_decay)
+        self.model.t_ = 1.0
+        try:
+            # One call for many batches: its checks cost more than a batch's arithmetic.
+            order = np.concatenate(list(shuffled_rows(len(y), round)))
+            for part in slices(len(order), _ROWS_AT_ONCE):
+                self.model.partial_fit(x[order[part]], y[order[part]])
+        finally:
+            self.model.set_params(**own)
+        return len(y)
+
+    def evaluate(self, round: Round) -> Figures:
+        if self.val_data is None or not len(self.val_data[1]):
+            return {}
+        x, y = self.val_data
+        if self._classifies:
+            scores = self.model.decision_function(x).reshape(len(y), -1)
+            targets = np.searchsorted(self._classes, y)
+            columns = np.arange(len(self._classes))[-scores.shape[1] :]
+            losses = _class_losses(self.model, scores, np.where(targets[:, None] == columns, 1, -1))
+            outputs = _logits(self.model, scores)
+        else:
+            outputs, targets = self.model.predict(x), y
+            losses = _error_losses(self.model, np.abs(outputs - y))
+        scorer = Scorer(round.recipe.metrics, "logits" if self._classifies else "values")
+        scorer.add(outputs, targets, losses.sum(), len(y))
+        return scorer.figures()
+
+    def list_tensors(self) -> list[Tensor]:
+        weights = self.read_tensors(["coef_", "intercept_"])
+        return [Tensor(**dict(Spec.of(*item)), role="trainable") for item in weights.items()]
+
+    def read_tensors(self, names: Iterable[str]) -> Vector:
+        return Vector({name: vars(self.model)[name] for name in names})
+
+    def write_tensors(self, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            np.copyto(vars(self.model)[name], array)
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        plain = recipe.optimizer.name == "sgd" and not recipe.optimizer.config()["momentum"]
+        if type(self).train is SklearnTask.train and (recipe.transform_gradients or not plain):
+            raise TaskError(
+                "scikit-learn takes plain steps only;"
+                " use sgd with no momentum, gradient_transforms or scaffold"
+            )
+
+    def can_evaluate(self) -> bool:
+        return self.val_data is not None or type(self).evaluate is not SklearnTask.evaluate
+
+    def _checked(self, name: str, data: tuple[Any, Any]) -> tuple[Any, np.ndarray]:
+        x, y = data
+        x = x.tocsr().astype(np.float64) if hasattr(x, "tocsr") else np.asarray(x, np.float64)
+        y = np.asarray(y)
+        if x.ndim != 2 or y.shape != x.shape[:1] or (name == "train_data" and not len(y)):
+            raise TaskError(f"{name} is not (x, y) with rows, and one y for each; check the shapes")
+        if self._classifies and not np.isin(y, self._classes).all():
+            raise TaskError(f"{name} has a label that classes does not list; add it")
+        return x, y
+
+    def _ready_to_fit(self, model: Any, features: int) -> Any:
+        """Give a new model its weights, at zero, from a row that is no site's."""
+        if not hasattr(model, "coef_"):
+            blank = clone(model).set_params(fit_intercept=False)
+            if self._classifies:
+                blank.partial_fit(np.zeros((1, features)), self._classes[:1], self._classes)
+            else:
+                blank.partial_fit(np.zeros((1, features)), np.zeros(1))
+            vars(model).update(vars(blank) | model.get_params())
+        model.coef_ = np.array(model.coef_, np.float64, order="C")
+        model.intercept_ = np.array(model.intercept_, np.float64)
+        return model
+
+
+def _logits(model: SGDClassifier, scores: np.ndarray) -> np.ndarray:
+    """Each class has its own sigmoid, and `predict_proba` scales them to add up to 1."""
+    one_against_rest = model.loss == "log_loss" and scores.shape[1] > 1
+    return -np.logaddexp(0, -scores) if one_against_rest else scores
+
+
+def _class_losses(model: SGDClassifier, scores: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """What training minimizes, which scikit-learn does not report."""
+    margins = scores * signs
+    hinge = np.maximum(1 - margins, 0)
+    by_margin = {
+        "log_loss": np.logaddexp(0, -margins),
+        "hinge": hinge,
+        "squared_hinge": hinge**2,
+        "perceptron": np.maximum(-margins, 0),
+        "modified_huber": np.where(margins < -1, -4 * margins, hinge**2),
+    }
+    known = model.loss in by_margin
+    return by_margin[model.loss] if known else _error_losses(model, np.abs(1 - margins))
+
+
+def _error_losses(model: Any, errors: np.ndarray) -> np.ndarray:
+    beyond = np.maximum(errors - model.epsilon, 0)
+    return {
+        "squared_error": errors**2 / 2,
+        "huber": (errors**2 - beyond**2) / 2,
+        "epsilon_insensitive": beyond,
+        "squared_epsilon_insensitive": beyond**2,
+    }[model.loss]

@@ -1,0 +1,176 @@
+"""Reads a Dataset or a DataLoader in the batches that a round asks for."""
+
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from fl_client.frameworks.steps import repeat_passes, shuffled_rows, slices
+from fl_client.frameworks.torch.batches import count_rows, deliver, move
+from fl_client.round import Round
+from fl_shared.errors import TaskError
+from fl_shared.seeds import derive_seed
+
+RESIDENT_BYTES = 256 << 20
+"""A TensorDataset up to this size goes to the device whole."""
+
+COUNTED_ROWS = 1_000_000
+"""How far a stream with no length is read to find its size. It may be endless."""
+
+_WHOLE_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
+
+
+class Source:
+    """A task's `train_data` or `val_data`."""
+
+    def __init__(self, name: str, given: Any) -> None:
+        self.name, self.given = name, given
+        self.loader = given if isinstance(given, DataLoader) else None
+        self.dataset = given if self.loader is None else _rows_drawn_by(given)
+        self.is_stream = isinstance(self.dataset, IterableDataset)
+        is_indexed = isinstance(self.dataset, Sized) and hasattr(self.dataset, "__getitem__")
+        is_bare = isinstance(given, dict | torch.Tensor | np.ndarray) or (
+            isinstance(given, tuple) and all(hasattr(part, "shape") for part in given)
+        )
+        if is_bare or not (is_indexed or self.is_stream or self.loader is not None):
+            raise TaskError(
+                f"{name} is a {type(given).__name__} that cannot be batched; give a DataLoader,"
+                " or a Dataset with a length, such as TensorDataset(x, y)"
+            )
+
+    @property
+    def size(self) -> int:
+        if isinstance(self.dataset, Sized) and not self._is_batched_already:
+            return len(self.dataset)
+        return self._counted_size
+
+    @cached_property
+    def _counted_size(self) -> int:
+        size = 0
+        for batch in self._read_in_order(256):
+            size += count_rows(batch)
+            if size > COUNTED_ROWS and not isinstance(self.dataset, Sized):
+                raise TaskError(
+                    f"{self.name} has no length, and over {COUNTED_ROWS:,} rows; give it a __len__"
+                )
+        return size
+
+    @property
+    def is_empty(self) -> bool:
+        return isinstance(self.dataset, Sized) and not len(self.dataset)
+
+    @property
+    def has_rows_by_number(self) -> bool:
+        """Whether `take` can draw from exactly the rows that training would see."""
+        if self.is_stream or self._is_batched_already or not isinstance(self.dataset, Sized):
+            return False
+        if self.loader is None:
+            return True
+        known = (*_WHOLE_SAMPLERS, data.SubsetRandomSampler, Sequence, np.ndarray)
+        return isinstance(_sampler_of(self.loader), known)
+
+    def for_training(self, round: Round, device: torch.device, lone_row: bool) -> Iterator[Any]:
+        if self.loader is None and not self.is_stream:
+            brief = round.steps is not None and round.steps * round.batch_size < self.size
+            rows = shuffled_rows(self.size, round, lone_row=lone_row)
+            return self._take_each(rows, device, whole=not brief)
+
+        def start_pass(number: int) -> Iterable[Any]:
+            if self.loader is not None:
+                seed_loader(self.loader, derive_seed(round.seed, number), new_workers=not number)
+            return self._read_in_order(round.batch_size)
+
+        return deliver(repeat_passes(start_pass, round), device)
+
+    def in_order(self, batch_size: int, device: torch.device) -> Iterator[Any]:
+        if self.loader is None and not self.is_stream:
+            rows = np.arange(self.size)
+            return self._take_each((rows[part] for part in slices(self.size, batch_size)), device)
+        return deliver(self._read_in_order(batch_size), device)
+
+    def peek(self, batch_size: int, device: torch.device) -> Any:
+        """A first batch, for checks."""
+        if self.has_rows_by_number and self.size:
+            return move(self.take(np.arange(min(batch_size, self.size))), device)
+        for batch in self._read_in_order(batch_size):
+            return move(batch, device)
+        raise TaskError(f"{self.name} has no rows; give data that has some")
+
+    def take(self, rows: np.ndarray) -> Any:
+        """One batch on the host."""
+        collate = data.default_collate if self.loader is None else self.loader.collate_fn
+        if collate is data.default_collate and self._table:
+            tensors, numbers = self._table
+            return _select(tensors, torch.from_numpy(numbers[rows]))
+        if fetch := getattr(self.dataset, "__getitems__", None):
+            return collate(fetch(rows.tolist()))
+        return collate([self.dataset[row] for row in rows.tolist()])
+
+    def _take_each(
+        self, batches: Iterable[np.ndarray], device: torch.device, whole: bool = True
+    ) -> Iterator[Any]:
+        if whole and self._table and sum(t.nbytes for t in self._table[0]) <= RESIDENT_BYTES:
+            tensors, numbers = move(self._table[0], device), self._table[1]
+            return (_select(tensors, move(torch.from_numpy(numbers[r]), device)) for r in batches)
+        return deliver(map(self.take, batches), device)
+
+    def _read_in_order(self, batch_size: int) -> Iterable[Any]:
+        return DataLoader(self.dataset, batch_size) if self.loader is None else self.loader
+
+    @property
+    def _is_batched_already(self) -> bool:
+        loader = self.loader
+        if loader is None or loader.batch_sampler is not None:
+            return False
+        return not isinstance(loader.sampler, data.BatchSampler)
+
+    @cached_property
+    def _table(self) -> tuple[tuple[torch.Tensor, ...], np.ndarray] | None:
+        """The tensors of a plain TensorDataset and its rows in them, to read a batch at once."""
+        dataset, subsets = self.dataset, []
+        while type(dataset) is Subset:
+            subsets.append(np.asarray(dataset.indices, np.int64))
+            dataset = dataset.dataset
+        if type(dataset) is not TensorDataset or any(t.is_sparse for t in dataset.tensors):
+            return None
+        numbers = np.arange(len(dataset))
+        for subset in reversed(subsets):
+            numbers = numbers[subset]
+        return dataset.tensors, numbers
+
+
+def seed_loader(loader: DataLoader, seed: int, *, new_workers: bool = True) -> None:
+    """Make a loader's next pass follow from a seed, and not from the passes before it."""
+    sampler = _sampler_of(loader)
+    for part in (loader, loader.batch_sampler, sampler):
+        if isinstance(generator := getattr(part, "generator", None), torch.Generator):
+            generator.manual_seed(seed)
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(seed)
+    if new_workers:
+        loader._iterator = None  # Persistent workers would go on with their own generators.
+
+
+def _select(tensors: Iterable[torch.Tensor], rows: torch.Tensor) -> list[torch.Tensor]:
+    return [tensor.index_select(0, rows.to(tensor.device)) for tensor in tensors]
+
+
+def _sampler_of(loader: DataLoader) -> Any:
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return sampler.sampler if isinstance(sampler, data.BatchSampler) else sampler
+
+
+def _rows_drawn_by(loader: DataLoader) -> Any:
+    """The loader's data set, less the rows that its sampler leaves out."""
+    sampler = _sampler_of(loader)
+    if isinstance(sampler, data.SubsetRandomSampler):
+        sampler = sampler.indices
+    elif isinstance(sampler, data.DistributedSampler):
+        sampler = list(sampler)
+    if isinstance(sampler, Sequence | np.ndarray | torch.Tensor):
+        return Subset(loader.dataset, sorted({int(i) for part in sampler for i in np.ravel(part)}))
+    return loader.dataset

@@ -1,0 +1,153 @@
+"""The losses that a task can name, and what can be read from a loss."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from fl_shared.errors import TaskError
+from fl_shared.metrics import Outputs
+from fl_shared.settings import Catalogue, Fraction, NonNegative, Option, Positive
+
+OUTPUTS = get_args(Outputs)
+Criterion = Callable[[Any, Any], torch.Tensor]
+
+
+class Loss(Option):
+    def build(self) -> nn.Module:
+        return _MODULES[type(self)](
+            **{k: torch.tensor(v) if isinstance(v, list) else v for k, v in dict(self).items()}
+        )
+
+
+class CrossEntropy(Loss):
+    name = "cross_entropy"
+    weight: list[NonNegative] | None = None
+    label_smoothing: Fraction = 0.0
+
+
+class Nll(Loss):
+    name = "nll"
+    weight: list[NonNegative] | None = None
+
+
+class Bce(Loss):
+    name = "bce"
+
+
+class BceWithLogits(Loss):
+    name = "bce_with_logits"
+    pos_weight: list[Positive] | None = None
+
+
+class Mse(Loss):
+    name = "mse"
+
+
+class Mae(Loss):
+    name = "mae"
+
+
+class Huber(Loss):
+    name = "huber"
+    delta: Positive = 1.0
+
+
+_MODULES: dict[type[Loss], type[nn.Module]] = {
+    CrossEntropy: nn.CrossEntropyLoss,
+    Nll: nn.NLLLoss,
+    Bce: nn.BCELoss,
+    BceWithLogits: nn.BCEWithLogitsLoss,
+    Mse: nn.MSELoss,
+    Mae: nn.L1Loss,
+    Huber: nn.HuberLoss,
+}
+LOSSES = Catalogue[Loss]("loss", *_MODULES)
+
+_BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
+_BY_ELEMENT = (
+    nn.BCELoss,
+    nn.BCEWithLogitsLoss,
+    nn.MSELoss,
+    nn.L1Loss,
+    nn.HuberLoss,
+    nn.SmoothL1Loss,
+)
+_READS: dict[type, Outputs] = {
+    nn.CrossEntropyLoss: "logits",
+    nn.BCEWithLogitsLoss: "logits",
+    nn.NLLLoss: "log_probabilities",
+    nn.BCELoss: "probabilities",
+}
+_HALF = (torch.float16, torch.bfloat16)
+_FUNCTIONS = {
+    functional.cross_entropy: "cross_entropy",
+    functional.nll_loss: "nll",
+    functional.binary_cross_entropy: "bce",
+    functional.binary_cross_entropy_with_logits: "bce_with_logits",
+    functional.mse_loss: "mse",
+    functional.l1_loss: "mae",
+    functional.huber_loss: "huber",
+}
+
+
+def make_loss(loss: Criterion | str | Mapping[str, Any] | None) -> Criterion | None:
+    if isinstance(loss, type):
+        raise TaskError(f"the loss is a class; give an instance, {loss.__name__}()")
+    named = next((name for function, name in _FUNCTIONS.items() if function is loss), loss)
+    return LOSSES.build(named).build() if isinstance(named, str | Mapping) else named
+
+
+def outputs_of(loss: Criterion | None) -> Outputs | None:
+    return next((outputs for kind, outputs in _READS.items() if isinstance(loss, kind)), None)
+
+
+def label_format(loss: Any, outputs: Any, targets: Any) -> dict[str, Any]:
+    """How metrics are to read a batch. Torch puts classes second; a sequence model, last."""
+    if not (torch.is_tensor(outputs) and torch.is_tensor(targets)):
+        return {}
+    shape = outputs.shape
+    fits_second = targets.shape in (shape, shape[:1] + shape[2:], (*shape[:1], 1, *shape[2:]))
+    return {
+        "class_axis": 1 if fits_second else -1,
+        "ignore_index": getattr(loss, "ignore_index", None),
+        "multilabel": isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss) and len(shape) > 1,
+    }
+
+
+def is_plain(loss: Criterion | None) -> bool:
+    """Whether it is one of torch's losses that score each example alone."""
+    return type(loss) in (*_BY_CLASS, *_BY_ELEMENT)
+
+
+def apply_loss(loss: Any, outputs: Any, targets: Any) -> torch.Tensor:
+    if not (is_plain(loss) and torch.is_tensor(outputs) and torch.is_tensor(targets)):
+        return loss(outputs, targets)
+    if outputs.dtype in _HALF and not any(weight.dtype in _HALF for weight in loss.buffers()):
+        outputs = outputs.float()
+    if isinstance(loss, _BY_CLASS):
+        return loss(outputs, targets if targets.is_floating_point() else targets.long())
+    if targets.shape != outputs.shape and targets.squeeze().shape == outputs.squeeze().shape:
+        targets = targets.reshape(outputs.shape)  # [n] against [n, 1] would broadcast to [n, n].
+    if isinstance(loss, nn.BCELoss) and torch.is_autocast_enabled(outputs.device.type):
+        with torch.autocast(outputs.device.type, enabled=False):
+            return loss(outputs, targets.to(outputs.dtype))
+    return loss(outputs, targets.to(outputs.dtype))
+
+
+def sums_of(loss: Any, value: torch.Tensor, targets: Any, rows: int) -> tuple[Any, Any]:
+    """A batch's loss as two sums, whose quotient over all batches is the loss on all rows."""
+    value = value if value.dtype == torch.float64 else value.float()
+    reduction = getattr(loss, "reduction", None) or getattr(loss, "keywords", {}).get("reduction")
+    if isinstance(loss, _BY_CLASS) and torch.is_tensor(targets) and not targets.is_floating_point():
+        # Torch's mean is over the targets that are not ignored, each with its class's weight.
+        kept = targets != loss.ignore_index
+        weights = kept if loss.weight is None else loss.weight[targets.long() * kept] * kept
+        count = weights.sum(dtype=value.dtype)
+        total = value.sum() if reduction != "mean" else torch.where(count > 0, value * count, 0)
+    else:
+        count = rows
+        total = value.sum() if reduction == "sum" else value.mean() * rows
+    return total, count

@@ -1,0 +1,220 @@
+"""DP-SGD (Abadi et al. 2016). Opacus gives each example's gradient."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fl_client.frameworks.steps import poisson_rows, slices
+from fl_client.frameworks.torch.batches import move
+from fl_client.frameworks.torch.data import Source
+from fl_client.frameworks.torch.losses import apply_loss, is_plain
+from fl_client.frameworks.torch.tensors import has_batch_norm, trainable_of
+from fl_client.round import PrivateSteps
+from fl_shared.errors import TaskError, require
+
+if TYPE_CHECKING:
+    from fl_client.frameworks.torch.task import TorchTask
+
+CHUNK_BYTES = 128 << 20
+"""The most memory that examples' gradients take at one time. A larger batch goes in parts."""
+
+_TRIAL_ROWS = 5
+
+Gradients = list[torch.Tensor]
+
+
+class PrivateLoop:
+    """Opacus is quick, but wrong in silence for some models, such as one that reuses a weight
+    outside its layer. So it serves only after a trial; if not, each example takes its own pass.
+    """
+
+    def __init__(self, task: "TorchTask", source: Source) -> None:
+        self.opacus = require("opacus", "opacus")
+        self.task, self.source = task, source
+        self.device = torch.device(task.device)
+        self.parameters = list(trainable_of(task.model).values())
+
+    @property
+    def trial_rows(self) -> np.ndarray:
+        """Spread out, since neighbours often share a class."""
+        size = self.source.size
+        return np.linspace(0, size - 1, min(_TRIAL_ROWS, size), dtype=np.int64)
+
+    def check(self) -> None:
+        """Refuse a task for which clipping would not bound one example's influence."""
+        model = self.task.model
+        if has_batch_norm(model):
+            raise _refusal("BatchNorm mixes the examples of a batch", "use GroupNorm or LayerNorm")
+        if any(getattr(layer, "max_norm", None) for layer in model.modules()):
+            raise _refusal("an embedding's max_norm shows which rows were looked up", "remove it")
+        if not self.source.has_rows_by_number:
+            raise _refusal(
+                "train_data cannot be sampled by row",
+                "give a Dataset with __len__ and __getitem__, or its DataLoader with a plain sampler",
+            )
+        if self.source.is_empty:
+            raise _refusal("train_data has no rows", "give data that has some")
+        with self._buffers_kept(), torch.no_grad():
+            model.train()
+            self.task.compute_loss(self._batch(self.trial_rows))
+            model.eval()
+            if self._mixes_examples():
+                raise _refusal(
+                    "the model or its loss mixes the examples of a batch",
+                    "use a loss that is the mean of each example's own",
+                )
+
+    def train(self, optimizer: torch.optim.Optimizer, private: PrivateSteps) -> None:
+        with self._buffers_kept():
+            in_batches = self._can_use_opacus()
+            self.task.model.train()
+            example_bytes = sum(parameter.nbytes for parameter in self.parameters)
+            chunk = max(1, CHUNK_BYTES // example_bytes) if in_batches else 1
+            compute = self._by_opacus if in_batches else self._alone
+            with self._hooked(in_batches):
+                for rows in poisson_rows(self.source.size, private):
+                    sums = self._draw_noise(private)
+                    for part in slices(len(rows), chunk):
+                        _add_clipped(sums, compute(rows[part]), private.max_grad_norm)
+                    expected = private.sample_rate * self.source.size
+                    for parameter, total in zip(self.parameters, sums, strict=True):
+                        parameter.grad = (total / expected).to(parameter.dtype).view_as(parameter)
+                    optimizer.step()
+
+    def _draw_noise(self, private: PrivateSteps) -> Gradients:
+        """On the host, since a torch generator's seed is short enough to be found by trial."""
+        sizes = [parameter.numel() for parameter in self.parameters]
+        wide = any(parameter.dtype == torch.float64 for parameter in self.parameters)
+        draws = private.rng.standard_normal(sum(sizes), np.float64 if wide else np.float32)
+        scale = private.noise_multiplier * private.max_grad_norm
+        noise = move(torch.from_numpy(draws), self.device) * scale
+        return list(noise.split(sizes))
+
+    def _batch(self, rows: np.ndarray) -> Any:
+        return move(self.source.take(rows), self.device)
+
+    def _losses(self, rows: np.ndarray) -> torch.Tensor:
+        """Each example's loss, as if it were a batch of its own."""
+        loss: Any = self.task.loss
+        outputs, targets = self.task.forward(self._batch(rows))
+        reduction, loss.reduction = loss.reduction, "none"
+        try:
+            values = apply_loss(loss, outputs, targets).reshape(len(rows), -1)
+        finally:
+            loss.reduction = reduction
+        return values.sum(1) if reduction == "sum" else values.mean(1)
+
+    def _loss(self, rows: np.ndarray) -> torch.Tensor:
+        if self._has_plain_loss:
+            return self._losses(rows).mean()
+        return self.task.compute_loss(self._batch(rows)).mean()
+
+    @property
+    def _has_plain_loss(self) -> bool:
+        return is_plain(self.task.loss) and not self.task.overrides("compute_loss")
+
+    def _mixes_examples(self) -> bool:
+        rows = self.trial_rows
+        together = float(self._loss(rows))
+        if together != float(self._loss(rows)):
+            return False  # It is random, so nothing shows; each example will take its own pass.
+        alone = np.array([float(self._loss(row)) for row in rows[:, None]])
+        slack = self._tolerance * abs(together) + 1e-6
+        # Between the two ends lies any mean, such as one over tokens.
+        is_mean = alone.min() - slack <= together <= alone.max() + slack
+        if self._has_plain_loss:
+            is_mean = abs(together - alone.mean()) <= slack
+        return not (is_mean or abs(together - alone.sum()) <= slack)
+
+    @property
+    def _tolerance(self) -> float:
+        return max(1e-3, *(4 * torch.finfo(parameter.dtype).eps for parameter in self.parameters))
+
+    def _alone(self, rows: np.ndarray) -> Gradients:
+        found = torch.autograd.grad(self._loss(rows), self.parameters, materialize_grads=True)
+        return [gradient.to_dense().reshape(1, -1) for gradient in found]
+
+    def _by_opacus(self, rows: np.ndarray) -> Gradients:
+        self._losses(rows).sum().backward()
+        found = [parameter.grad_sample for parameter in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = parameter.grad_sample = None
+        if not all(torch.is_tensor(each) and len(each) == len(rows) for each in found):
+            raise _refusal("a layer does not see one row for each example", "override compute_loss")
+        return [each.reshape(len(rows), -1) for each in found]
+
+    def _can_use_opacus(self) -> bool:
+        model, rows = self.task.model, self.trial_rows
+        if not self._has_plain_loss or len(rows) < 2:
+            return False
+        model.train()
+        for layer in model.modules():
+            if isinstance(layer, nn.modules.dropout._DropoutNd):
+                layer.eval()
+        alone = [torch.cat(each) for each in zip(*map(self._alone, rows[:, None]), strict=True)]
+        try:
+            with self._hooked(True):
+                batched = self._by_opacus(rows)
+        except Exception:  # It has many ways to reject a model that trains well without it.
+            return False
+        size = _norms(alone).sum()
+        error = _norms([ours - its for ours, its in zip(alone, batched, strict=True)]).sum()
+        return bool(error < self._tolerance * size)
+
+    @contextmanager
+    def _hooked(self, wanted: bool) -> Iterator[None]:
+        """Hooks last for one use, so the model keeps its names and never has them twice."""
+        if not wanted:
+            yield
+            return
+        layers = list(self.task.model.modules())
+        in_place = [layer for layer in layers if getattr(layer, "inplace", False)]
+        before = [(held, set(vars(held))) for held in (*layers, *self.parameters)]
+        hooks = self.opacus.GradSampleModule(self.task.model, loss_reduction="sum", strict=False)
+        try:
+            for layer in in_place:
+                layer.inplace = False  # A backward hook forbids it.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Full backward hook is firing")
+                yield
+        finally:
+            hooks.remove_hooks()
+            for layer in in_place:
+                layer.inplace = True
+            for held, names in before:
+                for name in vars(held).keys() - names:
+                    delattr(held, name)
+
+    @contextmanager
+    def _buffers_kept(self) -> Iterator[None]:
+        """A buffer leaves the site with no noise, so it must learn nothing from the data."""
+        model = self.task.model
+        before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        yield
+        after = dict(model.named_buffers())
+        for name, buffer in after.items():
+            if name not in before or not torch.equal(before[name].to_dense(), buffer.to_dense()):
+                model.load_state_dict(before, strict=False)
+                raise _refusal(f"buffer {name!r} changes in training", "keep it constant")
+
+
+def _norms(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    wide = [each if each.dtype == torch.float64 else each.float() for each in gradients]
+    return torch.stack([each.norm(dim=1) for each in wide]).norm(dim=0)
+
+
+def _add_clipped(sums: Gradients, gradients: Gradients, max_norm: float) -> None:
+    # An example that gives a NaN counts for nothing, or the result would show that it was drawn.
+    factors = (max_norm / _norms(gradients).clamp(min=max_norm)).nan_to_num(0.0)
+    for place, each in enumerate(gradients):
+        total = sums[place]
+        sums[place] = total + factors.to(total.dtype) @ each.nan_to_num(0, 0, 0).to(total.dtype)
+
+
+def _refusal(cause: str, cure: str) -> TaskError:
+    return TaskError(f"this task cannot train with differential privacy: {cause}; {cure}")

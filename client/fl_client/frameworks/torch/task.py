@@ -1,0 +1,258 @@
+"""A task for any torch module."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fl_client.devices import resolve_device
+from fl_client.frameworks.torch import devices, losses, tensors
+from fl_client.frameworks.torch.batches import count_rows
+from fl_client.frameworks.torch.data import Source, seed_loader
+from fl_client.frameworks.torch.optimizers import build_optimizer, state_of
+from fl_client.frameworks.torch.private import PrivateLoop
+from fl_client.frameworks.torch.probe import probe_task
+from fl_client.gradcheck import Probe
+from fl_client.round import Recipe, Round
+from fl_client.task import Figures, Task
+from fl_shared.errors import TaskError
+from fl_shared.layout import Arrays, Tensor
+from fl_shared.metrics import Outputs, Scorer
+from fl_shared.settings import unknown
+from fl_shared.vector import Vector
+
+log = logging.getLogger(__name__)
+
+MIXED_PRECISION_DEVICES = {"cuda"}
+"""Sites on other devices take the same job in full precision."""
+
+_PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class TorchTask(Task):
+    """Trains a module on a Dataset or a DataLoader. Override only as much as you need.
+
+    `export_frozen=False` keeps frozen tensors, such as the base of a LoRA adapter, off the server.
+    """
+
+    framework = "torch"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: losses.Criterion | str | Mapping[str, Any] | None = None,
+        train_data: Any = None,
+        val_data: Any = None,
+        outputs: Outputs | None = None,
+        *,
+        export_frozen: bool = True,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TaskError(f"the model is a {type(model).__name__}; give a torch.nn.Module")
+        self.model = model
+        self.loss = losses.make_loss(loss)
+        self.train_data, self.val_data = train_data, val_data
+        self.outputs = outputs or losses.outputs_of(self.loss)
+        self.export_frozen = export_frozen
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._sources: dict[str, Source] = {}
+        if self.outputs not in (None, *losses.OUTPUTS):
+            raise TaskError(unknown("outputs", outputs, losses.OUTPUTS))
+
+    def forward(self, batch: Any) -> tuple[Any, Any]:
+        """The outputs and targets of a batch that is on the device."""
+        if not _is_pair(batch):
+            raise TaskError("a batch is not a pair (x, y); override forward or compute_loss")
+        return self.model(batch[0]), batch[1]
+
+    def compute_loss(self, batch: Any) -> torch.Tensor:
+        """The loss of a batch that is on the device."""
+        return losses.apply_loss(self.loss, *self.forward(batch))
+
+    def make_optimizer(self, round: Round) -> torch.optim.Optimizer:
+        """The job's optimizer, with its gradient transforms and any state that it keeps."""
+        parameters = tensors.trainable_of(self.model)
+        if not parameters:
+            raise TaskError("the model has no trainable parameter; set requires_grad on some")
+        self._optimizer = build_optimizer(parameters, round)
+        self._optimizer.zero_grad()
+        return self._optimizer
+
+    def train(self, round: Round) -> int:
+        source = self._training_source()
+        with devices.scope(self.device):
+            optimizer = self.make_optimizer(round)
+            if round.recipe.private:
+                PrivateLoop(self, source).train(optimizer, round.recipe.private)
+            else:
+                # BatchNorm raises on a batch of one row.
+                lone_row = not tensors.has_batch_norm(self.model)
+                batches = source.for_training(round, torch.device(self.device), lone_row)
+                self._take_steps(batches, optimizer, round.recipe)
+            optimizer.zero_grad()
+            return source.size
+
+    def evaluate(self, round: Round) -> Figures:
+        if self.val_data is None:
+            return {}
+        with devices.scope(self.device):
+            batches = self._source("val_data").in_order(round.batch_size, torch.device(self.device))
+            return self._score(batches, round.recipe)
+
+    def to(self, device: str) -> Self:
+        """Move the model, and every other module and optimizer that the task holds."""
+        device = resolve_device(device, self.framework)
+        modules, optimizers = self._held(nn.Module), self._held(torch.optim.Optimizer)
+        with devices.scope(device):
+            tensors.move_modules(modules, optimizers, torch.device(device))
+        self.device = device
+        return self
+
+    # What follows is for fedlane, and is not public.
+
+    def list_tensors(self) -> list[Tensor]:
+        return list(tensors.describe_tensors(self.model, self.export_frozen))
+
+    def read_tensors(self, names: Iterable[str]) -> Vector:
+        held = tensors.named_tensors(self.model)
+        return Vector({name: held[name] for name in names})
+
+    def write_tensors(self, arrays: Arrays) -> None:
+        with devices.scope(self.device):
+            tensors.write_tensors(self.model, arrays)
+
+    def read_optimizer(self) -> dict[str, np.ndarray]:
+        return Vector(self._optimizer_state()).to_numpy()
+
+    def locate_tensors(self) -> dict[str, str]:
+        # Torch counts an optimizer's steps on the host, on purpose.
+        state = {k: v for k, v in self._optimizer_state().items() if not k.endswith("/step")}
+        held = tensors.named_tensors(self.model) | dict(self.model.named_buffers()) | state
+        return {name: Vector({name: tensor}).device for name, tensor in held.items()}
+
+    def seed_generators(self, seed: int) -> None:
+        """Also forget what else an earlier round left, since a loop of one's own may follow."""
+        super().seed_generators(seed)
+        devices.seed(seed)
+        devices.make_current(self.device)
+        for loader in self._held(DataLoader):
+            seed_loader(loader, seed)
+        self.model.train()
+        self.model.zero_grad()
+        self._optimizer = None
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        with devices.scope(self.device):
+            if not self.overrides("train") and not self._training_source().size:
+                raise TaskError("train_data has no rows; give data that has some")
+            if self.overrides("evaluate") or self.val_data is None:
+                return
+            source = self._source("val_data")
+            if source.is_empty:
+                return
+            figures = self._score([source.peek(2, torch.device(self.device))], recipe)
+        if missing := ", ".join(label for label in recipe.metrics if label not in figures):
+            log.warning("this site cannot report %s; override forward to give outputs", missing)
+
+    def count_private_examples(self) -> int:
+        if self.overrides("train"):
+            raise TaskError(
+                "a loop of one's own cannot train with differential privacy;"
+                " override forward or compute_loss in place of train"
+            )
+        source = self._training_source()
+        with devices.scope(self.device):
+            PrivateLoop(self, source).check()
+        return source.size
+
+    def probe_gradients(self) -> Probe:
+        with devices.scope(self.device):
+            return probe_task(self, self._training_source().peek(4, torch.device(self.device)))
+
+    def can_evaluate(self) -> bool:
+        return self.overrides("evaluate") or self.val_data is not None
+
+    def peak_memory(self) -> int | None:
+        return devices.peak_memory(self.device)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return devices.is_out_of_memory(error)
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(TorchTask, method)
+
+    def _take_steps(
+        self, batches: Iterable[Any], optimizer: torch.optim.Optimizer, recipe: Recipe
+    ) -> None:
+        kind, precision = torch.device(self.device).type, self._precision(recipe)
+        # It starts afresh each round, so from a scale that seldom costs a skipped step.
+        scaler = torch.amp.GradScaler(kind, 2.0**10, enabled=precision is torch.float16)
+        self.model.train()
+        for batch in batches:
+            optimizer.zero_grad()
+            with self._autocast(precision):
+                loss = self.compute_loss(batch)
+            scaler.scale(loss.mean() if loss.ndim else loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    def _precision(self, recipe: Recipe) -> torch.dtype | None:
+        if not recipe.mixed_precision or self.device.split(":")[0] not in MIXED_PRECISION_DEVICES:
+            return None
+        return _PRECISIONS[recipe.mixed_precision]
+
+    def _autocast(self, precision: torch.dtype | None) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.split(":")[0], precision) if precision else nullcontext()
+
+    @torch.no_grad()
+    def _score(self, batches: Iterable[Any], recipe: Recipe) -> Figures:
+        self._require_loss()
+        own_loss = self.overrides("compute_loss")
+        scorer = Scorer(recipe.metrics, self.outputs, recipe.compute_on_cpu)
+        self.model.eval()
+        for batch in batches:
+            if not (self.overrides("forward") or _is_pair(batch)) and own_loss:
+                scorer.metrics = {}
+            outputs, targets = (
+                self.forward(batch) if scorer.metrics or not own_loss else (None, None)
+            )
+            if own_loss:
+                sums = losses.sums_of(self.loss, self.compute_loss(batch), None, count_rows(batch))
+            else:
+                value = losses.apply_loss(self.loss, outputs, targets)
+                sums = losses.sums_of(self.loss, value, targets, count_rows(batch))
+            scorer.add(outputs, targets, *sums, **losses.label_format(self.loss, outputs, targets))
+        return scorer.figures()
+
+    def _training_source(self) -> Source:
+        self._require_loss()
+        if self.train_data is None:
+            raise TaskError("the task has no train_data; give some, or override train")
+        return self._source("train_data")
+
+    def _require_loss(self) -> None:
+        if self.loss is None and not self.overrides("compute_loss"):
+            raise TaskError("the task has no loss; give one, or override compute_loss")
+
+    def _source(self, name: str) -> Source:
+        given = getattr(self, name)
+        if name not in self._sources or self._sources[name].given is not given:
+            self._sources[name] = Source(name, given)
+        return self._sources[name]
+
+    def _optimizer_state(self) -> dict[str, torch.Tensor]:
+        if self._optimizer is None:
+            return {}
+        return state_of(self._optimizer, tensors.trainable_of(self.model))
+
+    def _held(self, kind: type) -> list[Any]:
+        return [value for value in vars(self).values() if isinstance(value, kind)]
+
+
+def _is_pair(batch: Any) -> bool:
+    return isinstance(batch, tuple | list) and len(batch) == 2
