@@ -14,7 +14,7 @@ class FileFormat(Settings):
 
     header: list[Text] | None = None
     """The names of the columns, for a file that has none."""
-    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    separator: Annotated[str, Field(pattern=r"^[\t !#-~]$")] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: Text = "utf-8"
     sheet: Text | None = None
@@ -26,6 +26,7 @@ class TableConfig(FileFormat):
     path: Text
     val_path: Text | None = None
     val_fraction: Fraction = 0.0
+    val_seed: Annotated[int, Field(ge=0, strict=True)] = 0
     columns: list[Text] | None = None
     min_count: Count = 5
 

@@ -1,20 +1,193 @@
 """The `[table]` of a job, and the defaults that come with it."""
 
-from typing import Annotated, Any, Literal
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
-from fl_shared.settings import Settings
+from fl_shared.settings import Settings, unknown
+from fl_shared.tables.labels import column_key, label_of
 
-Column = Annotated[str, Field(min_length=1, max_length=200)]
+COLUMNS = 2000
+CATEGORIES = 1000
+FEATURES = 20_000
+TEXT_LENGTH = 200
+MAGNITUDE = 1e30
+
+Kind = Literal["classification", "regression"]
+
+_METRICS = {
+    "classification": ("accuracy", "precision", "recall", "f1", "auc", "average_precision"),
+    "regression": ("mse", "mae", "r2"),
+}
+
+
+def _check_column(name: str) -> str:
+    if not name.isprintable() or not column_key(name):
+        raise ValueError("a column's name needs printable characters")
+    return name
+
+
+def _check_value(value: Any) -> Any:
+    if not isinstance(value, str | int | float) or not 0 < len(label_of(value)) <= TEXT_LENGTH:
+        raise ValueError(f"write a number, or a text of 1 to {TEXT_LENGTH} characters")
+    return value
+
+
+def _check_bounds(bounds: list[float]) -> list[float]:
+    if len(bounds) != 2 or bounds[1] - bounds[0] < 1 / MAGNITUDE:
+        raise ValueError("write the lowest and then the highest value, such as [0, 120]")
+    return bounds
+
+
+def _check_class(value: Any) -> Any:
+    for member in value if isinstance(value, list) and value else [value]:
+        _check_value(member)
+    return value
+
+
+Column = Annotated[str, Field(max_length=TEXT_LENGTH), AfterValidator(_check_column)]
+Number = Annotated[float, Field(ge=-MAGNITUDE, le=MAGNITUDE, strict=True)]
+Bounds = Annotated[list[Number], AfterValidator(_check_bounds)]
+Hidden = Annotated[list[Annotated[int, Field(ge=1, le=2048, strict=True)]], Field(max_length=8)]
+_Categories = Annotated[
+    list[Annotated[Any, PlainValidator(_check_value)]], Field(min_length=1, max_length=CATEGORIES)
+]
+_Classes = Annotated[
+    list[Annotated[Any, PlainValidator(_check_class)]], Field(min_length=2, max_length=CATEGORIES)
+]
 
 
 class Table(Settings):
     target: Column
-    numeric: list[Column] = Field(default=[])
-    categorical: list[Column] = Field(default=[])
+    numeric: list[Column] = Field(default=[], max_length=COLUMNS)
+    categorical: list[Column] = Field(default=[], max_length=COLUMNS)
     model: Literal["linear", "mlp"] = "linear"
+    hidden: Hidden = Field(default=[64, 64], min_length=1)
+    kind: Kind | None = None
+    classes: _Classes | None = None
+    """In their order. A list within the list makes one class of several values."""
+    categories: dict[Column, _Categories] = Field(default={})
+    bounds: dict[Column, Bounds] = Field(default={})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.numeric and not self.categorical:
+            raise ValueError("there is nothing to learn from; list numeric or categorical columns")
+        _refuse_repeats("the columns", map(column_key, self.columns))
+        for name, values in self.categories.items():
+            if name not in self.categorical:
+                raise ValueError(f"categories: {unknown('column', name, self.categorical)}")
+            _refuse_repeats(f"the categories of {name}", map(label_of, values))
+        for name in self.bounds.keys() - {*self.numeric, self.target}:
+            raise ValueError(f"bounds: {unknown('column', name, [*self.numeric, self.target])}")
+        _refuse_repeats("the classes", (label for group in self._groups for label in group))
+        if len(self._kinds) > 1:
+            raise ValueError(
+                "classes are for classification, and bounds on the target for regression;"
+                " remove what does not fit the kind"
+            )
+        if self.model == "linear" and "hidden" in self.model_fields_set:
+            raise ValueError('a linear model has no hidden layers; set model = "mlp"')
+        return self
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.numeric, *self.categorical, self.target]
+
+    @property
+    def layers(self) -> list[int]:
+        return self.hidden if self.model == "mlp" else []
+
+    @property
+    def stated_kind(self) -> Kind | None:
+        """None where the sites' values are to decide."""
+        return next(iter(self._kinds), None)
+
+    @property
+    def listed_classes(self) -> dict[str, list[str]]:
+        """Each class by name, with the values that count as it."""
+        return {"|".join(group)[:TEXT_LENGTH]: group for group in self._groups}
+
+    def unlisted(self) -> str:
+        """What the job would have to list for the sites to tell nothing of their rows."""
+        wanted = [f"bounds.{name}" for name in self.numeric if name not in self.bounds]
+        wanted += [f"categories.{name}" for name in self.categorical if name not in self.categories]
+        if not self.classes and self.target not in self.bounds:
+            wanted.insert(0, f"classes (or bounds.{self.target} for regression)")
+        return ", ".join(wanted[:8]) + (" and more" if wanted[8:] else "")
+
+    @property
+    def _groups(self) -> list[list[str]]:
+        groups = (group if isinstance(group, list) else [group] for group in self.classes or [])
+        return [[label_of(value) for value in group] for group in groups]
+
+    @property
+    def _kinds(self) -> set[Kind]:
+        kinds: set[Kind] = {self.kind} if self.kind else set()
+        if self.classes:
+            kinds.add("classification")
+        if self.target in self.bounds:
+            kinds.add("regression")
+        return kinds
+
+
+def _refuse_repeats(where: str, names: Iterable[str]) -> None:
+    for name, count in Counter(name.casefold() for name in names).items():
+        if count > 1:
+            raise ValueError(f"{name!r} stands twice among {where}; keep one")
 
 
 def with_table_defaults(job: dict[str, Any]) -> dict[str, Any]:
-    return job
+    """Fill in what the user left open, as far as it goes with what the user set.
+
+    The job is not validated yet, so a part of the wrong shape is left for its own message.
+    """
+    train, aggregate, clients, evaluate = parts = [
+        job.get(key, {}) for key in ("train", "aggregate", "clients", "evaluate")
+    ]
+    if not all(isinstance(part, dict) for part in parts):
+        return job
+    job = job | {"table": _with_kind(job["table"], evaluate.get("metrics"))}
+    rounds = job.get("rounds")
+    if not isinstance(rounds, int) or not rounds:
+        return job
+
+    optimizer = train.get("optimizer", "sgd")
+    plain_steps = _name_of(optimizer) == "sgd" and not (
+        isinstance(optimizer, dict) and (optimizer.get("momentum") or optimizer.get("lr") == 0)
+    )
+    plain_mean = _name_of(aggregate.get("rule", "mean")) == "mean" and not any(
+        [job.get("privacy"), clients.get("per_round"), train.get("update_transforms")]
+        + [aggregate.get(key) for key in ("buffer", "transforms", "compression")]
+    )
+    filled: dict[str, Any] = {
+        "optimizer": {"name": "sgd", "lr": 0.1 if job["table"].get("model") == "mlp" else 0.3},
+        "batch_size": 256,
+        "schedule": {"name": "cosine"},
+    }
+    if not train.get("epochs"):
+        filled["steps"] = 50  # the same everywhere, or the large sites would count twice over
+    if plain_steps:
+        filled["gradient_transforms"] = [{"name": "clip_norm", "max_norm": 1.0}]
+    if plain_steps and plain_mean and not (aggregate.get("secure") or train.get("personal")):
+        filled["scaffold"] = True
+    if "optimizer" not in train and plain_mean and rounds >= 10:  # fewer end before it settles
+        job["aggregate"] = {"transforms": [{"name": "momentum", "beta": 0.4}]} | aggregate
+    return job | {"train": filled | train}
+
+
+def _with_kind(table: dict[str, Any], metrics: Any) -> dict[str, Any]:
+    """The metrics show what kind of model is wanted, unless the table itself does."""
+    names = [_name_of(metric) for metric in metrics] if isinstance(metrics, list) else []
+    if table.get("kind") or table.get("classes"):
+        return table
+    for kind, its_metrics in _METRICS.items():
+        if any(name in its_metrics for name in names):
+            return table | {"kind": kind}
+    return table
+
+
+def _name_of(option: Any) -> Any:
+    return option.get("name") if isinstance(option, dict) else option

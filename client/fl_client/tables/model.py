@@ -1,0 +1,120 @@
+"""The linear model or MLP of a table job, and its task."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fl_client.frameworks.steps import slices
+from fl_client.frameworks.torch import devices, losses
+from fl_client.frameworks.torch.data import Source
+from fl_client.frameworks.torch.task import TorchTask
+from fl_client.round import Round
+from fl_client.task import Figures
+from fl_shared.metrics import METRICS, Scorer
+from fl_shared.tables.plan import Numeric, Plan
+
+Examples = tuple[np.ndarray, np.ndarray]
+
+SCORED_ROWS = 2048
+MLP_PENALTY = 5
+"""How many times a linear model's L2 penalty an MLP gets, since it overfits sooner."""
+
+
+class Network(nn.Sequential):
+    """Its weights are those of a plain Sequential over the numbers and the one-hot categories.
+
+    It takes each category as a number, so that a table in memory is no wider than its file.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        layers: list[nn.Module] = []
+        width = plan.features
+        for size in plan.hidden:
+            layers += [nn.Linear(width, size), nn.ReLU()]
+            width = size
+        super().__init__(*layers, nn.Linear(width, plan.outputs))
+        self.plan = plan
+        for parameter in () if plan.hidden else self.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        parts = [rows[:, : len(self.plan.numeric)]]
+        for place, column in enumerate(self.plan.categorical, len(self.plan.numeric)):
+            every = torch.arange(len(column.categories), device=rows.device)
+            parts.append((rows[:, place, None] == every).to(rows.dtype))
+        return super().forward(torch.cat(parts, dim=1))
+
+    @torch.no_grad()
+    def score(self, inputs: np.ndarray, device: str) -> np.ndarray:
+        """Each row's logits, or its value in the target's own unit."""
+        with devices.scope(device):
+            batches = (torch.from_numpy(inputs[part]) for part in slices(len(inputs), SCORED_ROWS))
+            outputs = torch.cat([self(rows.to(device)).cpu() for rows in batches]).double().numpy()
+        target = self.plan.target
+        return outputs * target.scale + target.mean if isinstance(target, Numeric) else outputs
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+
+
+class TableTask(TorchTask):
+    model: Network
+
+    def __init__(self, plan: Plan, train: Examples, val: Examples | None, all_rows: int) -> None:
+        inputs, targets = train
+        loss = "cross_entropy" if plan.outputs > 1 else "bce_with_logits"
+        if isinstance(plan.target, Numeric):
+            loss, targets = "mse", (targets - plan.target.mean) / plan.target.scale
+        labels = torch.from_numpy(targets.astype(np.int64 if plan.outputs > 1 else np.float32))
+        super().__init__(Network(plan), loss, TensorDataset(torch.from_numpy(inputs), labels))
+        self._val = val
+        self._penalty = (MLP_PENALTY if plan.hidden else 1) / all_rows
+
+    def make_optimizer(self, round: Round) -> torch.optim.Optimizer:
+        """Unless the job sets one, the penalty is that of scikit-learn on the pooled rows."""
+        optimizer = round.recipe.optimizer
+        if not optimizer.weight_decay and "weight_decay" not in optimizer.model_fields_set:
+            optimizer = optimizer.model_copy(update={"weight_decay": self._penalty})
+        recipe = replace(round.recipe, optimizer=optimizer)
+        return super().make_optimizer(replace(round, recipe=recipe))
+
+    def evaluate(self, round: Round) -> Figures:
+        """In the target's own unit. A job that names no metric gets the usual ones."""
+        if self._val is None:
+            return {}
+        usual = ("accuracy",) if self.outputs else ("mae", "mse")
+        metrics = round.recipe.metrics or {name: METRICS.build(name) for name in usual}
+        outputs = torch.from_numpy(self.model.score(self._val[0], self.device))
+        targets = torch.from_numpy(self._val[1])
+        targets = targets.long() if self.model.plan.outputs > 1 else targets[:, None]
+        total = losses.apply_loss(self.loss, outputs, targets) * len(targets)
+        scorer = Scorer(metrics, self.outputs, compute_on_cpu=True)
+        form = losses.label_format(self.loss, outputs, targets)
+        scorer.add(outputs, targets, total, len(targets), **form)
+        return scorer.figures()
+
+    def can_evaluate(self) -> bool:
+        return self._val is not None
+
+    def _training_source(self) -> Source:
+        return self._even_source
+
+    @cached_property
+    def _even_source(self) -> Source:
+        return _EvenBatches("train_data", self.train_data)
+
+
+class _EvenBatches(Source):
+    """260 rows make two batches of 130. A batch of 4 would turn every other step into noise."""
+
+    def for_training(self, round: Round, device: torch.device, lone_row: bool) -> Iterator[Any]:
+        if round.steps:
+            round = replace(round, batch_size=ceil(self.size / ceil(self.size / round.batch_size)))
+        return super().for_training(round, device, lone_row)

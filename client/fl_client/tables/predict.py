@@ -1,0 +1,146 @@
+"""Scoring a new table with the export of a table job."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+
+from fl_client.devices import resolve_device
+from fl_client.tables.cells import Cells
+from fl_client.tables.encoding import encode_inputs
+from fl_client.tables.files import TEXT, Sheet, read_sheet
+from fl_client.tables.model import Network
+from fl_client.tables.settings import FileFormat
+from fl_shared.errors import ConfigError, require
+from fl_shared.files import replacing
+from fl_shared.settings import parse
+from fl_shared.tables.labels import NUMBERS
+from fl_shared.tables.plan import Numeric, Plan
+
+EXCEL_SHAPE = (1_048_575, 16_384)
+
+
+def predict(
+    export_folder: Path,
+    table: Path,
+    out: Path,
+    form: FileFormat | None = None,
+    device: str = "cpu",
+) -> int:
+    """Write the table with the predictions beside each row, and return the number of rows."""
+    form, write = form or FileFormat(), _WRITERS.get(out.suffix.lower())
+    if write is None:
+        raise ConfigError(f"cannot write {out}; end its name in one of: {', '.join(_WRITERS)}")
+    if out.exists() and table.exists() and out.samefile(table):
+        raise ConfigError(f"{out} is the table itself; write the predictions to another file")
+    device = resolve_device(device, "torch")
+    network = _load(export_folder).to(device)
+    plan = network.plan
+    numeric = [column.name for column in plan.numeric]
+    categorical = [column.name for column in plan.categorical]
+    cells = Cells(read_sheet(table, numeric + categorical, form, whole=True), form, numeric)
+    inputs = encode_inputs(cells, plan, {name: cells.labels(name) for name in categorical})
+    frame = _beside(cells.sheet, _predictions(plan, network.score(inputs, device)))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as file:
+            write(frame, file)
+    except OSError as error:
+        raise ConfigError(f"cannot write {out}: {error.strerror}; choose another place") from None
+    return len(frame)
+
+
+def _load(folder: Path) -> Network:
+    path = folder / "preprocessing.json"
+    try:
+        network = Network(parse(Plan, json.loads(path.read_bytes()), str(path)))
+        path = folder / "model.safetensors"
+        network.load(safetensors.numpy.load(path.read_bytes()))
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read {path}: {error.strerror}; give the folder that a table job was exported to"
+        ) from None
+    except (ValueError, RuntimeError, safetensors.SafetensorError):
+        raise ConfigError(f"{path} is damaged, or from another job; export the job again") from None
+    return network
+
+
+def _predictions(plan: Plan, outputs: np.ndarray) -> dict[str, np.ndarray]:
+    if isinstance(plan.target, Numeric):
+        return {"prediction": outputs[:, 0]}
+    logits = outputs if plan.outputs > 1 else np.hstack([np.zeros_like(outputs), outputs])
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    chances, classes = odds / odds.sum(axis=1, keepdims=True), plan.target.classes
+    return {
+        "prediction": np.array(classes, object)[logits.argmax(axis=1)],
+        **{f"probability_{name}": chances[:, place] for place, name in enumerate(classes)},
+    }
+
+
+def _beside(sheet: Sheet, predictions: dict[str, np.ndarray]) -> pd.DataFrame:
+    """The table's columns and then the new ones. A name that is taken gets an underscore."""
+    columns: dict[str, Any] = {}
+    own = [(name, sheet.cells[place]) for place, name in enumerate(sheet.header)]
+    for name, values in [*own, *predictions.items()]:
+        if name.strip() or (pd.notna(values) & (values != "")).any():
+            while name in columns:
+                name += "_"
+            columns[name] = values
+    return pd.DataFrame(columns, index=sheet.cells.index)
+
+
+def _write_csv(frame: pd.DataFrame, file: BinaryIO, separator: str = ",") -> None:
+    inert = frame.apply(_disarm).set_axis(_disarm(frame.columns.to_series()), axis=1)
+    # With this line end, a cell that holds either kind of line break gets its quotes.
+    inert.to_csv(file, sep=separator, index=False, lineterminator="\r\n")
+
+
+def _disarm(column: pd.Series) -> pd.Series:
+    """An apostrophe keeps a spreadsheet from running a text as a formula."""
+    if column.dtype.kind != "O":
+        return column
+    text = column.astype(TEXT).fillna("")
+    is_number = text.str.strip().str.fullmatch(f"(?:{'|'.join(NUMBERS.values())}|-)")
+    return text.mask(text.str.contains(r"^\s*[=+@-]") & ~is_number, "'" + text)
+
+
+def _write_excel(frame: pd.DataFrame, file: BinaryIO) -> None:
+    if np.greater(frame.shape, EXCEL_SHAPE).any():
+        raise ConfigError("the table is too large for an Excel sheet; write .csv or .parquet")
+    openpyxl = require("openpyxl", "tables")
+    book = openpyxl.Workbook(write_only=True)
+    page = book.create_sheet("predictions")
+
+    def cell(value: Any) -> Any:
+        if pd.isna(value) is True:
+            return None
+        if isinstance(value, openpyxl.cell.cell.KNOWN_TYPES) and not (
+            isinstance(value, str | bytes) or getattr(value, "tzinfo", None)
+        ):
+            return value
+        text = openpyxl.cell.WriteOnlyCell(page, re.sub(r"[\0-\10\13\14\16-\37]", " ", str(value)))
+        text.data_type = "s"  # or it would be a formula if it starts with =
+        return text
+
+    page.append([cell(name) for name in frame.columns])
+    for row in frame.itertuples(index=False):
+        page.append([cell(value) for value in row])
+    book.save(file)
+
+
+def _write_parquet(frame: pd.DataFrame, file: BinaryIO) -> None:
+    """A Parquet column has one type, where an Excel column may have several."""
+    mixed = [name for name in frame if pd.api.types.infer_dtype(frame[name]).startswith("mixed")]
+    frame.astype(dict.fromkeys(mixed, TEXT)).to_parquet(file, index=False)
+
+
+_WRITERS = {
+    ".csv": _write_csv,
+    ".tsv": lambda frame, file: _write_csv(frame, file, "\t"),
+    ".xlsx": _write_excel,
+    ".parquet": _write_parquet,
+}

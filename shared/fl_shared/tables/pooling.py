@@ -1,0 +1,91 @@
+"""From the sites' summaries to the pooled ones, and to remarks on how the sites differ."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
+from typing import Any
+
+from fl_shared.tables.labels import label_order
+from fl_shared.tables.records import Moments, Summary
+
+MEANS_APART = 2.0
+"""In standard deviations. Kilograms and pounds are about 3.5 apart."""
+SPREADS_APART = 4.0
+
+
+def pool_moments(summaries: Sequence[Summary]) -> Moments | None:
+    """Exact, and with no sum of raw squares to lose digits in (Chan, Golub and LeVeque)."""
+    parts = [(summary.values, summary.moments) for summary in summaries if summary.moments]
+    if not parts:
+        return None
+    count = sum(n for n, _ in parts)
+    origin = parts[0][1].mean
+    mean = origin + math.fsum(n * (part.mean - origin) for n, part in parts) / count
+    squares = math.fsum(n * (part.std**2 + (part.mean - mean) ** 2) for n, part in parts)
+    return Moments.model_construct(mean=mean, std=math.sqrt(squares / count))
+
+
+def pool_counts(summaries: Sequence[Summary]) -> dict[str, int]:
+    """The categories in their agreed order, each in its most common spelling."""
+    spellings: dict[str, Counter[str]] = {}
+    for summary in summaries:
+        for label, count in (summary.counts or {}).items():
+            spellings.setdefault(label.casefold(), Counter())[label] += count
+    counts = {found.most_common(1)[0][0]: found.total() for found in spellings.values()}
+    return {label: counts[label] for label in sorted(counts, key=label_order) if counts[label]}
+
+
+def describe(summaries: Sequence[Summary], rows: int, numeric: bool) -> dict[str, Any]:
+    """A column in the report, over one site or over all."""
+    values = sum(summary.values for summary in summaries)
+    column: dict[str, Any] = {"values": values, "gaps": rows - values}
+    if not numeric:
+        counts = pool_counts(summaries)
+        return column | {"counts": counts, "unnamed": values - sum(counts.values())}
+    moments = pool_moments(summaries)
+    return column | (moments.model_dump() if moments else {})
+
+
+def remarks(sites: Mapping[str, dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """Each site whose column, as `describe` gave it, looks unlike the others', and how."""
+    for name, column in sites.items():
+        if column["gaps"] > column["values"]:
+            yield name, f"{column['gaps']} of {column['gaps'] + column['values']} rows have a gap"
+        if column["values"] and "mean" not in column and "counts" not in column:
+            yield name, "its values are too few to be told, so the pooled mean leaves them out"
+    yield from _unlike_numbers({name: c for name, c in sites.items() if "mean" in c})
+    yield from _unlike_categories({name: c for name, c in sites.items() if c.get("counts")})
+
+
+def _unlike_numbers(sites: Mapping[str, dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    def typical(columns: Sequence[dict[str, Any]]) -> tuple[float, float]:
+        return median(c["mean"] for c in columns), median(c["std"] for c in columns)
+
+    if len(sites) < 2:
+        return
+    # One odd site moves the pooled figures but not the median. Of two, neither is the norm.
+    usual = typical(list(sites.values()))
+    for name, column in sites.items():
+        others = [c for c in sites.values() if c is not column] if len(sites) == 2 else []
+        mean, std = typical(others) if others else usual
+        narrow, wide = sorted([std, column["std"]])
+        noise = 1e-9 * abs(mean)
+        shifted = (
+            abs(column["mean"] - mean) > MEANS_APART * math.hypot(narrow, wide) / 2**0.5 + noise
+        )
+        if shifted or wide > SPREADS_APART * narrow + noise:
+            yield (
+                name,
+                f"mean {column['mean']:.4g} and std {column['std']:.4g}, against {mean:.4g} and"
+                f" {std:.4g} elsewhere; check its unit, and whether a number stands for a gap",
+            )
+
+
+def _unlike_categories(sites: Mapping[str, dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    holders = Counter(label.casefold() for c in sites.values() for label in c["counts"])
+    for name, column in sites.items() if len(sites) > 1 else ():
+        own = [label for label in column["counts"] if holders[label.casefold()] == 1]
+        if 2 * sum(column["counts"][label] for label in own) > column["values"]:
+            shown = ", ".join(map(repr, own[:5]))
+            yield name, f"most of its values ({shown}) are named by no other site; check the coding"

@@ -1,0 +1,51 @@
+"""What the server asks in a statistics exchange, and what a site answers."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from fl_shared import limits
+from fl_shared.tables.plan import Label, Part
+from fl_shared.tables.settings import CATEGORIES, COLUMNS, MAGNITUDE, Column
+
+EDGES = 32
+
+Rows = Annotated[int, Field(ge=0, le=limits.EXAMPLES, strict=True)]
+Edges = Annotated[list[float], Field(min_length=1, max_length=EDGES)]
+
+
+class Question(Part):
+    edges: Annotated[dict[Column, Edges], Field(max_length=COLUMNS + 1)] | None = None
+    """Asks for histograms with these edges, and not for summaries."""
+
+
+class Moments(Part):
+    mean: Annotated[float, Field(ge=-MAGNITUDE, le=MAGNITUDE)]
+    std: Annotated[float, Field(ge=0, le=2 * MAGNITUDE)]
+
+
+class Summary(Part):
+    """One column at one site. A target of unknown kind may have both moments and counts."""
+
+    values: Rows
+    """The rows that have no gap here."""
+    moments: Moments | None = None
+    counts: Annotated[dict[Label, Rows], Field(max_length=CATEGORIES)] | None = None
+    """The categories that are common enough to be named."""
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        if sum((self.counts or {}).values()) > self.values or (self.moments and not self.values):
+            raise ValueError("it describes more values than it has")
+        return self
+
+
+class Record(Part):
+    """A site that withholds its statistics fills in the rows alone."""
+
+    rows: Annotated[Rows, Field(ge=1)]
+    columns: dict[Column, Summary] = Field(default={}, max_length=2 * COLUMNS + 1)
+    histograms: dict[Column, Annotated[list[Rows], Field(max_length=EDGES + 1)]] = Field(
+        default={}, max_length=COLUMNS + 1
+    )
+    """The counts below the first edge, from each edge to the next, and from the last one up."""
