@@ -240,7 +240,7 @@ class Chain:
         return result.cast_like(vector), states
 
     def dump(self, state: list[State]) -> dict[str, np.ndarray]:
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for place, slots in enumerate(state):
             for slot, value in slots.items():
                 if isinstance(value, Vector):

@@ -59,9 +59,7 @@ class TensorFlowBackend(Backend):
 
     def to_numpy(self, arrays: Sequence[Array]) -> list[np.ndarray]:
         with tf.device("CPU:0"):
-            tensors = [tf.identity(array) for array in arrays]
-        # `.numpy()` would copy each once more.
-        return [np.asarray(tensor) for tensor in tensors]
+            return [_as_numpy(tf.identity(array)) for array in arrays]
 
     def from_numpy(self, arrays: Sequence[np.ndarray], like: Array) -> list[Array]:
         with self.scope(like):
@@ -93,6 +91,13 @@ class TensorFlowBackend(Backend):
             return array, other
         wide = tf.float64 if 8 in (array.dtype.size, other.dtype.size) else tf.float32
         return tf.cast(array, wide), tf.cast(other, wide)
+
+
+def _as_numpy(tensor: Array) -> np.ndarray:
+    """A view of its memory, where `.numpy()` would copy."""
+    if tensor.dtype == tf.bfloat16:
+        return np.asarray(tf.bitcast(tensor, tf.int16)).view(tf.bfloat16.as_numpy_dtype)
+    return np.asarray(tensor)
 
 
 BACKEND = TensorFlowBackend()

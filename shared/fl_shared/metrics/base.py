@@ -11,6 +11,9 @@ from fl_shared.errors import TaskError
 from fl_shared.metrics.batch import Batch
 from fl_shared.settings import Name, Option
 
+MOST_COLUMNS = 4096
+"""How many classes or outputs a metric takes, if it keeps more than a few sums for each."""
+
 
 @dataclass(frozen=True, init=False)
 class Mean:
@@ -31,6 +34,10 @@ def _number(value: Any) -> float:
     return float(array.item())
 
 
+class Sums(np.ndarray):
+    """Marks a built-in metric's sums, so that no other array of a task's can leave the site."""
+
+
 class Metric(Option):
     """Sums of the shape (2,) are always a total and a count, and need no `figure`."""
 
@@ -48,3 +55,7 @@ class Metric(Option):
     def figure(self, sums: np.ndarray) -> float:
         """NaN where it is undefined, or where these are not this metric's sums."""
         return math.nan
+
+    def check_width(self, batch: Batch) -> None:
+        if batch.width > MOST_COLUMNS:
+            raise TaskError(f"{self.name} takes at most {MOST_COLUMNS} outputs; remove it")

@@ -12,8 +12,10 @@ from fl_shared.errors import TaskError
 Outputs = Literal["logits", "probabilities", "log_probabilities", "values"]
 
 _SCORES = ("logits", "probabilities", "log_probabilities")
-_ROWS = {"float32": 1 << 16, "float64": 1 << 20}
-"""Rows measured at once: few enough that sums of whole numbers up to 256 are exact."""
+_ELEMENTS = 1 << 22
+"""Outputs measured at once, which bounds the memory that it takes."""
+_FLOAT32_ROWS = 1 << 16
+"""Few enough that float32 sums of whole numbers up to 256 are exact."""
 
 
 def as_rows(outputs: Array, targets: Array, class_axis: int) -> Iterator[tuple[Array, Array]]:
@@ -41,8 +43,11 @@ def as_rows(outputs: Array, targets: Array, class_axis: int) -> Iterator[tuple[A
             f" {list(target_shape)}; override forward to return matching ones, or evaluate"
         )
     outputs, dtype = classes_last(outputs), backend.widest(outputs)
-    for start in range(0, rows, _ROWS[dtype]):
-        piece = slice(start, start + _ROWS[dtype])
+    step = math.ceil(_ELEMENTS / shape[axis])
+    if dtype == "float32":
+        step = min(step, _FLOAT32_ROWS)
+    for start in range(0, rows, step):
+        piece = slice(start, start + step)
         yield backend.cast(outputs[piece], dtype), backend.cast(targets[piece], dtype)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fl_shared.errors import TaskError
-from fl_shared.metrics.base import Mean, Metric
+from fl_shared.metrics.base import Mean, Metric, Sums
 from fl_shared.metrics.counts import F1, Accuracy, Precision, Recall
 from fl_shared.metrics.ranking import Auc, AveragePrecision, Ranking
 from fl_shared.metrics.regression import R2, Mae, Mse
@@ -52,8 +52,8 @@ def to_sums(figures: Mapping[str, Mean | np.ndarray]) -> dict[str, np.ndarray]:
             raise TaskError(f"evaluate returned a figure with no name; {cure}")
         if isinstance(value, Mean):
             sums[label] = np.array([value.total, value.count])
-        elif isinstance(value, np.ndarray) and value.ndim and value.dtype == np.float64:
-            sums[label] = value
+        elif isinstance(value, Sums):
+            sums[label] = np.asarray(value)
         else:
             raise TaskError(f"figure {label!r:.100} is not a Mean, so it cannot be pooled; {cure}")
     return sums

@@ -10,11 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fl_shared.backends import Array
-from fl_shared.errors import TaskError
-from fl_shared.metrics.base import Metric
+from fl_shared.metrics.base import MOST_COLUMNS, Metric
 from fl_shared.metrics.batch import Batch
 
-MOST_CLASSES = 4096
 _PLACES = 32
 """How many places a bin has."""
 _LIMIT, _FINEST, _BULK = 1000.0, 1e-5, 12.0
@@ -33,10 +31,9 @@ class Bins(NamedTuple):
 
 class Ranking(Metric):
     def measure(self, batch: Batch) -> Array:
+        self.check_width(batch)
         xp, backend, classes = batch.xp, batch.backend, batch.truth.shape[1]
-        if classes > MOST_CLASSES:
-            raise TaskError(f"{self.name} takes at most {MOST_CLASSES} classes; remove it")
-        bins = min(8192, max(256, 2**16 // classes))
+        bins = _count_bins(classes)
         position = xp.floor(_spread(batch) * (bins * _PLACES - 1))
         bin_ = xp.floor(position / _PLACES)
         place = (position - bin_ * _PLACES - _PLACES // 2) * batch.kept
@@ -50,13 +47,21 @@ class Ranking(Metric):
         return xp.reshape(xp.stack(sums), (5, classes, bins))
 
     def figure(self, sums: np.ndarray) -> float:
-        if sums.ndim != 3 or len(sums) != 5 or not sums.size or (sums[:2] < 0).any():
+        classes = sums.shape[1] if sums.ndim == 3 else 0
+        if not 0 < classes <= MOST_COLUMNS or sums.shape != (5, classes, _count_bins(classes)):
+            return math.nan
+        if (sums[:2] < 0).any():
             return math.nan
         # One class at a time keeps the server's memory small.
-        return np.mean([self.area(_read(sums[:, c, ::-1])) for c in range(sums.shape[1])]).item()
+        return np.mean([self.area(_read(sums[:, c, ::-1])) for c in range(classes)]).item()
 
     def area(self, bins: Bins) -> float:
         raise NotImplementedError
+
+
+def _count_bins(classes: int) -> int:
+    """Many classes get fewer bins each: their errors mostly cancel in the average."""
+    return min(2**14, max(2**8, 2**16 // classes))
 
 
 def _spread(batch: Batch) -> Array:
@@ -74,10 +79,12 @@ def _read(sums: np.ndarray) -> Bins:
     negative_mean = negative_sum / np.maximum(negatives, 1)
     positive_mean = positive_sum / np.maximum(positives, 1)
     within = squares - negative_sum * negative_mean - positive_sum * positive_mean
-    variance = np.maximum(within / (negatives + positives), 0)
+    # The variance of a negative's place less a positive's. A lone row has none.
+    several = np.stack([negatives, positives]) * [negatives > 1, positives > 1]
+    variance = np.maximum(within, 0) * (several > 0).sum(0) / np.maximum(several.sum(0), 1)
     gap = np.where(negatives * positives > 0, negative_mean - positive_mean, 0)
     # Each class is taken as normal within its bin; the tanh is that distribution to 3 digits.
-    lead = gap / np.sqrt(2 * variance + 1e-9)
+    lead = gap / np.sqrt(variance + 1e-9)
     behind = 0.5 + 0.5 * np.tanh(0.7979 * lead + 0.0357 * lead**3)
     return Bins(negatives, positives, behind, tied=variance + gap**2 < 1e-9)
 
@@ -109,4 +116,7 @@ class AveragePrecision(Ranking):
         passed = behind + offsets / (positives + 1) * 4 * behind * (1 - behind)
         hits = _before(positives) + np.where(tied, positives, (positives + 1) / 2 + offsets)
         misses = _before(negatives) + negatives * np.where(tied, 1, passed.clip(0, 1))
-        return np.sum(positives * hits / (hits + misses)) / (2 * positives.sum())
+        # Misses are whole: 0.2 of one stands for one in a fifth of the cases.
+        whole, part = np.divmod(misses, 1)
+        precision = (1 - part) * hits / (hits + whole) + part * hits / (hits + whole + 1)
+        return np.sum(positives * precision) / (2 * positives.sum())

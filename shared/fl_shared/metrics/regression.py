@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from fl_shared.backends import Array
-from fl_shared.metrics.base import Metric
+from fl_shared.metrics.base import MOST_COLUMNS, Metric
 from fl_shared.metrics.batch import Batch
 
 _BASE, _DIGITS = 2**24, 11
@@ -41,6 +41,7 @@ class R2(Metric):
     name = "r2"
 
     def measure(self, batch: Batch) -> Array:
+        self.check_width(batch)
         xp, errors, deviations = batch.xp, batch.errors, batch.deviations
         terms = xp.ones_like(errors) * batch.kept, deviations, deviations**2, errors**2
         return xp.stack([xp.sum(term, axis=0) for term in terms], axis=1)
@@ -56,7 +57,7 @@ class R2(Metric):
         return np.array(columns, np.float64)
 
     def figure(self, sums: np.ndarray) -> float:
-        if sums.shape[1:] != (4, _DIGITS) or not sums.size:
+        if sums.shape[1:] != (4, _DIGITS) or not 0 < len(sums) <= MOST_COLUMNS:
             return math.nan
         scores = []
         for column in sums:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fl_shared.backends import Array, backend_of, beside, plain, to_numpy
 from fl_shared.errors import TaskError
-from fl_shared.metrics.base import Mean, Metric
+from fl_shared.metrics.base import Mean, Metric, Sums
 from fl_shared.metrics.batch import Batch, Outputs, as_rows
 from fl_shared.metrics.catalogue import Loss, figure_of, to_sums
 from fl_shared.vector import Vector
@@ -110,7 +110,7 @@ class Scorer:
             figures["loss"] = Mean(self._loss.read(), self._count.read())
         origin = to_numpy(0.0 if self._origin is None else self._origin)
         for label, total in self.sums.items():
-            figures[label] = self.metrics[label].export(total.read(), origin)
+            figures[label] = self.metrics[label].export(total.read(), origin).view(Sums)
         return figures
 
     def results(self) -> Vector:
