@@ -15,6 +15,8 @@ from fl_shared.settings import Catalogue, Option
 from fl_shared.vector import Vector
 
 _CHECK_ELEMENTS = 1 << 20
+_SMALLEST_SCALE = 2.0**-126
+"""Below this a float32 has too few digits to divide by, so the block is sent as zeros."""
 
 
 class Source(Protocol):
@@ -120,10 +122,10 @@ class Int8(Codec):
     def _encode(self, backend: Backend, name: str, array: Array) -> dict[str, Array]:
         xp, values, scales = backend.xp, [], []
         for rows in self._rows(backend, xp.reshape(array, (-1,))):
-            scale = xp.max(_magnitudes(backend, rows), axis=1) / 127
-            steps = xp.round(rows / xp.reshape(scale, (-1, 1)))
-            steps = xp.where(xp.isnan(steps), xp.zeros_like(steps), xp.clip(steps, -127.0, 127.0))
-            values.append(backend.cast(steps, "int8"))
+            # The sum carries a NaN into the scale, which not every backend's maximum does.
+            scale = xp.max(xp.abs(rows), axis=1) / 127 + xp.sum(rows, axis=1) * 0
+            divisor = xp.where(scale > _SMALLEST_SCALE, scale, math.inf)
+            values.append(backend.cast(xp.round(rows / xp.reshape(divisor, (-1, 1))), "int8"))
             scales.append(scale)
         return {
             f"{name}#values": _joined(backend, values),
@@ -189,11 +191,14 @@ class TopK(Codec):
         return min(size, max(1, round(size * self.fraction)))
 
     def _encode(self, backend: Backend, name: str, array: Array) -> dict[str, Array]:
-        flat = backend.xp.reshape(array, (-1,))
+        xp = backend.xp
+        flat = xp.reshape(array, (-1,))
         size = flat.shape[0]
-        places = backend.largest(_magnitudes(backend, flat), self._count(size))
+        # Backends disagree on where a NaN ranks.
+        magnitudes = xp.where(xp.isnan(flat), math.inf, xp.abs(flat))
+        places = backend.largest(magnitudes, self._count(size))
         return {
-            f"{name}#values": backend.xp.take(flat, places),
+            f"{name}#values": xp.take(flat, places),
             f"{name}#index": backend.cast(places, _index_dtype(size)),
         }
 
@@ -204,11 +209,6 @@ class TopK(Codec):
 PLAIN = Codec()
 CODECS = Catalogue[Codec]("compression", Bfloat16, Int8, TopK)
 CODECS.update({"topk": TopK, "top-k": TopK})
-
-
-def _magnitudes(backend: Backend, array: Array) -> Array:
-    """Absolute values, with NaN as infinity: backends disagree on where a NaN ranks."""
-    return backend.xp.where(backend.xp.isnan(array), math.inf, backend.xp.abs(array))
 
 
 def _joined(backend: Backend, arrays: list[Array]) -> Array:

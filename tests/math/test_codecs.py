@@ -66,6 +66,11 @@ def test_nan_and_infinity_survive_and_zero_stays_zero(place, codec):
     assert not place.read(codec.decode(codec.encode(zeros), zeros))["w"].any()
 
 
+def test_int8_takes_the_tiniest_numbers():
+    array = np.float32([2.5e-43, -2.5e-43])
+    assert (abs(restored(INT8, array) - array) <= abs(array)).all()
+
+
 def test_errors_are_within_each_codec_s_bound():
     array = RNG.normal(size=(4, 512)) * [[1e-30], [1e-3], [1], [1e30]]
     assert (abs(restored(BFLOAT16, array) - array) <= abs(array) / 2**8).all()
