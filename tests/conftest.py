@@ -6,7 +6,6 @@ from importlib.machinery import PathFinder
 
 from fl_client.devices import STAND_INS
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -14,9 +13,6 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     MPLBACKEND="Agg",
     JAX_NUM_CPU_DEVICES="2",
-    # Several frameworks and processes share one card.
-    XLA_PYTHON_CLIENT_PREALLOCATE="false",
-    TF_FORCE_GPU_ALLOW_GROWTH="true",
     # A card's default of ten bits for products would hide real differences from the CPU.
     NVIDIA_TF32_OVERRIDE="0",
 )

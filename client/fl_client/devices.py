@@ -1,6 +1,8 @@
 """The one device policy: a request binds, and only `auto` falls back."""
 
+import ctypes.util
 import importlib.util
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -9,6 +11,12 @@ from typing import Literal, Protocol, cast
 
 from fl_shared.errors import ConfigError, DeviceError, require
 from fl_shared.settings import unknown
+
+# TensorFlow and JAX read these once, maybe as a task's file imports them. Without the last two,
+# each takes most of a card's memory at its first operation.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 Kind = Literal["cuda", "mps"]
 
@@ -105,6 +113,15 @@ def devices_of(framework: str) -> FrameworkDevices:
             module = require(f"fl_client.frameworks.{adapter}.devices", library)
             return cast(FrameworkDevices, module)
     raise ConfigError(unknown("framework", framework, FRAMEWORKS | CPU_ONLY))
+
+
+def why_no_card() -> str:
+    """The cause and cure, for a framework that is built for CUDA and finds no card."""
+    if not any(map(ctypes.util.find_library, ("cuda", "nvcuda"))):
+        return "there is no NVIDIA driver; install one (in Docker, pass --gpus all)"
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return "CUDA_VISIBLE_DEVICES leaves no card visible; unset it"
+    return "the driver shows no card that this build can use; check nvidia-smi"
 
 
 def describe_devices() -> str:

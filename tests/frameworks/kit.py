@@ -22,7 +22,12 @@ Tasks come back on the CPU; the suite moves them with `to`.
 import importlib
 import importlib.util
 
+import numpy as np
+import pytest
+
 from fl_client.devices import FRAMEWORKS, devices_of
+from fl_client.round import Recipe, Round
+from fl_shared.optimizers import OPTIMIZERS
 
 INSTALLED = [name for name, library in FRAMEWORKS.items() if importlib.util.find_spec(library)]
 
@@ -35,3 +40,75 @@ def real_devices(framework):
     offer = devices_of(framework).offer
     cards = [f"cuda:{index}" for index in range(len(offer("cuda").cards))]
     return ["cpu", *cards, *["mps"] * len(offer("mps").cards)]
+
+
+def pairs():
+    """Every framework with every device present. A missing framework is listed as skipped."""
+    for framework in FRAMEWORKS:
+        if framework not in INSTALLED:
+            skip = pytest.mark.skip(reason=f"{framework} is not installed")
+            yield pytest.param((framework, "cpu"), id=framework, marks=skip)
+            continue
+        if not importlib.util.find_spec(f"tests.frameworks.kit_{framework}"):  # TEMP
+            continue  # TEMP
+        for device in [*real_devices(framework), load(framework).SECOND_DEVICE]:
+            yield pytest.param((framework, device), id=f"{framework}-{device}")
+
+
+def rows(count, kind="classes", seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(count, 16)).astype(np.float32)
+    signal = x[:, :3] + rng.normal(size=(count, 3)).astype(np.float32)
+    targets = {
+        "classes": signal.argmax(1),
+        "binary": (signal[:, :1] > 0).astype(np.float32),
+        "values": signal[:, :1].copy(),
+    }
+    return x, targets[kind]
+
+
+def weights_of(task):
+    names = [tensor.name for tensor in task.list_tensors()]
+    return {name: array.copy() for name, array in task.read_tensors(names).to_numpy().items()}
+
+
+def make_round(optimizer="sgd", *, steps=None, epochs=1, batch_size=8, seed=0, **recipe):
+    optimizer = OPTIMIZERS.build(optimizer)
+    return Round(
+        seed=seed,
+        epochs=None if steps else epochs,
+        steps=steps,
+        batch_size=batch_size,
+        lr=optimizer.lr,
+        recipe=Recipe(optimizer, **recipe),
+    )
+
+
+def train(task, round, start=None):
+    """Train as a site does, and give the weights."""
+    task.seed_generators(round.seed)
+    task.write_tensors(start or {})
+    task.train(round)
+    return weights_of(task)
+
+
+def assert_close(ours, theirs, tolerance=1e-5):
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], tolerance, tolerance, err_msg=name)
+
+
+def assert_placed(task, device):
+    assert task.device == device
+    assert set(task.locate_tensors().values()) == {device}
+
+
+def softmax(logits):
+    powers = np.exp(logits - logits.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)
+
+
+def example_gradients(weights, x, y):
+    """Softmax regression by hand. `weights` is w with b as its last row."""
+    x = np.c_[x, np.ones(len(x))]
+    return x[:, :, None] * (softmax(x @ weights) - np.eye(3)[y])[:, None, :]

@@ -31,6 +31,7 @@ class Source:
         self.name, self.given = name, given
         self.loader = given if isinstance(given, DataLoader) else None
         self.dataset = given if self.loader is None else _rows_drawn_by(given)
+        self._collate = data.default_collate if self.loader is None else given.collate_fn
         self.is_stream = isinstance(self.dataset, IterableDataset)
         is_indexed = isinstance(self.dataset, Sized) and hasattr(self.dataset, "__getitem__")
         is_bare = isinstance(given, dict | torch.Tensor | np.ndarray) or (
@@ -102,13 +103,19 @@ class Source:
 
     def take(self, rows: np.ndarray) -> Any:
         """One batch on the host."""
-        collate = data.default_collate if self.loader is None else self.loader.collate_fn
-        if collate is data.default_collate and self._table:
+        if self._collate is data.default_collate and self._table:
             tensors, numbers = self._table
             return _select(tensors, torch.from_numpy(numbers[rows]))
-        if fetch := getattr(self.dataset, "__getitems__", None):
-            return collate(fetch(rows.tolist()))
-        return collate([self.dataset[row] for row in rows.tolist()])
+        return self._collate(self._fetch(rows))
+
+    def sample(self, count: int) -> "Source":
+        """A few rows, read once so that augmentation holds still. Neighbours are often alike."""
+        rows = np.linspace(0, self.size - 1, min(count, self.size), dtype=np.int64)
+        return Source(self.name, DataLoader(self._fetch(rows), collate_fn=self._collate))
+
+    def _fetch(self, rows: np.ndarray) -> list[Any]:
+        fetch = getattr(self.dataset, "__getitems__", None)
+        return fetch(rows.tolist()) if fetch else [self.dataset[row] for row in rows.tolist()]
 
     def _take_each(
         self, batches: Iterable[np.ndarray], device: torch.device, whole: bool = True

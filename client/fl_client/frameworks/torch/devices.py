@@ -1,13 +1,11 @@
 """The devices that torch can use, and the reason for each that it cannot."""
 
-import ctypes.util
-import os
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from fl_client.devices import Card, Kind, Offer
+from fl_client.devices import Card, Kind, Offer, why_no_card
 
 
 def offer(kind: Kind) -> Offer:
@@ -60,14 +58,10 @@ def _offer_cuda() -> Offer:
     if usable:
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         return Offer([Card(card.name, card.total_memory) for card in cards])
-    if not any(map(ctypes.util.find_library, ("cuda", "nvcuda"))):
-        return Offer(reason="there is no NVIDIA driver; install one (in Docker, pass --gpus all)")
     if complaints:
         complaint = " ".join(str(complaints[0].message).split())
         return Offer(reason=f"the driver does not start ({complaint:.200}); update it")
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return Offer(reason="CUDA_VISIBLE_DEVICES leaves no card visible; unset it")
-    return Offer(reason="the driver finds no card; check nvidia-smi")
+    return Offer(reason=why_no_card())
 
 
 def _offer_mps() -> Offer:

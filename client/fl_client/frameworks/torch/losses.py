@@ -113,7 +113,7 @@ def label_format(loss: Any, outputs: Any, targets: Any) -> dict[str, Any]:
     return {
         "class_axis": 1 if fits_second else -1,
         "ignore_index": getattr(loss, "ignore_index", None),
-        "multilabel": isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss) and len(shape) > 1,
+        "multilabel": isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss),
     }
 
 
@@ -131,8 +131,8 @@ def apply_loss(loss: Any, outputs: Any, targets: Any) -> torch.Tensor:
         return loss(outputs, targets if targets.is_floating_point() else targets.long())
     if targets.shape != outputs.shape and targets.squeeze().shape == outputs.squeeze().shape:
         targets = targets.reshape(outputs.shape)  # [n] against [n, 1] would broadcast to [n, n].
-    if isinstance(loss, nn.BCELoss) and torch.is_autocast_enabled(outputs.device.type):
-        with torch.autocast(outputs.device.type, enabled=False):
+    if isinstance(loss, nn.BCELoss) and torch.is_autocast_enabled("cuda"):
+        with torch.autocast("cuda", enabled=False):  # It refuses to run under autocast.
             return loss(outputs, targets.to(outputs.dtype))
     return loss(outputs, targets.to(outputs.dtype))
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,12 +40,6 @@ class PrivateLoop:
         self.device = torch.device(task.device)
         self.parameters = list(trainable_of(task.model).values())
 
-    @property
-    def trial_rows(self) -> np.ndarray:
-        """Spread out, since neighbours often share a class."""
-        size = self.source.size
-        return np.linspace(0, size - 1, min(_TRIAL_ROWS, size), dtype=np.int64)
-
     def check(self) -> None:
         """Refuse a task for which clipping would not bound one example's influence."""
         model = self.task.model
@@ -55,15 +50,16 @@ class PrivateLoop:
         if not self.source.has_rows_by_number:
             raise _refusal(
                 "train_data cannot be sampled by row",
-                "give a Dataset with __len__ and __getitem__, or its DataLoader with a plain sampler",
+                "give a Dataset with a length, or its DataLoader with a plain sampler",
             )
         if self.source.is_empty:
             raise _refusal("train_data has no rows", "give data that has some")
+        trial = self._trial()
         with self._buffers_kept(), torch.no_grad():
             model.train()
-            self.task.compute_loss(self._batch(self.trial_rows))
+            self.task.compute_loss(trial._batch(np.arange(trial.source.size)))
             model.eval()
-            if self._mixes_examples():
+            if trial._mixes_examples():
                 raise _refusal(
                     "the model or its loss mixes the examples of a batch",
                     "use a loss that is the mean of each example's own",
@@ -71,7 +67,7 @@ class PrivateLoop:
 
     def train(self, optimizer: torch.optim.Optimizer, private: PrivateSteps) -> None:
         with self._buffers_kept():
-            in_batches = self._can_use_opacus()
+            in_batches = self._trial()._can_use_opacus()
             self.task.model.train()
             example_bytes = sum(parameter.nbytes for parameter in self.parameters)
             chunk = max(1, CHUNK_BYTES // example_bytes) if in_batches else 1
@@ -86,6 +82,9 @@ class PrivateLoop:
                         parameter.grad = (total / expected).to(parameter.dtype).view_as(parameter)
                     optimizer.step()
 
+    def _trial(self) -> "PrivateLoop":
+        return PrivateLoop(self.task, self.source.sample(_TRIAL_ROWS))
+
     def _draw_noise(self, private: PrivateSteps) -> Gradients:
         """On the host, since a torch generator's seed is short enough to be found by trial."""
         sizes = [parameter.numel() for parameter in self.parameters]
@@ -93,7 +92,7 @@ class PrivateLoop:
         draws = private.rng.standard_normal(sum(sizes), np.float64 if wide else np.float32)
         scale = private.noise_multiplier * private.max_grad_norm
         noise = move(torch.from_numpy(draws), self.device) * scale
-        return list(noise.split(sizes))
+        return [noise[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
     def _batch(self, rows: np.ndarray) -> Any:
         return move(self.source.take(rows), self.device)
@@ -119,7 +118,7 @@ class PrivateLoop:
         return is_plain(self.task.loss) and not self.task.overrides("compute_loss")
 
     def _mixes_examples(self) -> bool:
-        rows = self.trial_rows
+        rows = np.arange(self.source.size)
         together = float(self._loss(rows))
         if together != float(self._loss(rows)):
             return False  # It is random, so nothing shows; each example will take its own pass.
@@ -149,7 +148,7 @@ class PrivateLoop:
         return [each.reshape(len(rows), -1) for each in found]
 
     def _can_use_opacus(self) -> bool:
-        model, rows = self.task.model, self.trial_rows
+        model, rows = self.task.model, np.arange(self.source.size)
         if not self._has_plain_loss or len(rows) < 2:
             return False
         model.train()
@@ -180,7 +179,7 @@ class PrivateLoop:
             for layer in in_place:
                 layer.inplace = False  # A backward hook forbids it.
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Full backward hook is firing")
+                warnings.filterwarnings("ignore", "Full backward hook|There is a performance drop")
                 yield
         finally:
             hooks.remove_hooks()
