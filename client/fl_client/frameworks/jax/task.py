@@ -1,0 +1,144 @@
+"""A task for a pytree of parameters and an apply function."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from fl_client.devices import resolve_device
+from fl_client.frameworks.builtin import BuiltInTask, check_outputs
+from fl_client.frameworks.jax import devices
+from fl_client.frameworks.jax.data import count_rows, is_text, open_data
+from fl_client.frameworks.jax.loops import Loops
+from fl_client.frameworks.jax.losses import make_loss, mean_loss
+from fl_client.frameworks.jax.model import Leaves, Model, name_leaves
+from fl_client.frameworks.jax.optimizers import JobOptimizer
+from fl_client.gradcheck import Probe
+from fl_client.round import Recipe, Round
+from fl_shared.backends import backend_of
+from fl_shared.errors import TaskError
+from fl_shared.layout import Arrays, Tensor
+from fl_shared.metrics import Outputs, Scorer
+from fl_shared.vector import Vector
+
+
+class JaxTask(BuiltInTask):
+    """Trains `apply(params, x)` on arrays or batches. Override only as much as you need.
+
+    `apply` is also given `key`, `training` and `buffers`, if it has parameters of those names.
+    With `buffers`, such as batch statistics, it returns `(outputs, buffers)`.
+    """
+
+    framework = "jax"
+
+    def __init__(
+        self,
+        params: Any,
+        apply: Callable[..., Any],
+        loss: Any = None,
+        train_data: Any = None,
+        val_data: Any = None,
+        *,
+        buffers: Any = None,
+        frozen: Sequence[str] = (),
+        outputs: Outputs | None = None,
+    ) -> None:
+        self.model = Model(params, apply, buffers, frozen)
+        self.loss, implied, self._multilabel = make_loss(loss)
+        self.train_data, self.val_data = train_data, val_data
+        self.outputs = check_outputs(outputs) or implied
+        self._optimizer: JobOptimizer | None = None
+        self._loops = Loops(self)
+        self.to("cpu")
+
+    def compute_loss(self, batch: Any) -> jax.Array:
+        """The mean loss of a batch. Gradients flow through `self.model` and its `params`."""
+        values = self.loss(*self.forward(batch))
+        weights = self.sample_weights(batch)
+        return mean_loss(values, None if is_text(weights) else weights)
+
+    def make_optimizer(self, round: Round) -> JobOptimizer:
+        """The job's optimizer. Its `step(gradients)` changes `self.model.params`."""
+        self._optimizer = JobOptimizer(self.model, round, self.device)
+        return self._optimizer
+
+    def train(self, round: Round) -> int:
+        data, optimizer = self.training_data(), self.make_optimizer(round)
+        if round.recipe.private:
+            self._loops.train_privately(data, optimizer, round.recipe.private)
+        else:
+            self._loops.train(data, optimizer, round)
+        return data.size
+
+    def to(self, device: str) -> Self:
+        device = resolve_device(device, self.framework)
+        model, optimizer = self.model, self._optimizer
+        held = model.params, model.buffers, model.key
+        model.params, model.buffers, model.key = devices.put(held, device)
+        if optimizer:
+            optimizer.state, optimizer.lr = devices.put((optimizer.state, optimizer.lr), device)
+        self.device = device
+        return self
+
+    # What follows is for fedlane, and is not public.
+
+    def list_tensors(self) -> list[Tensor]:
+        return [
+            Tensor(name=name, dtype=leaf.dtype.name, shape=leaf.shape, role=self.model.roles[name])
+            for name, leaf in self.model.leaves().items()
+        ]
+
+    def read_tensors(self, names: Iterable[str]) -> Vector:
+        return Vector(self.model.leaves()).select(names)
+
+    def write_tensors(self, arrays: Arrays) -> None:
+        # Copies, since JAX may share a host array's memory.
+        self.model.replace({k: devices.put(np.array(a), self.device) for k, a in arrays.items()})
+
+    def read_optimizer(self) -> dict[str, np.ndarray]:
+        return Vector(self._optimizer_state()).to_numpy()
+
+    def locate_tensors(self) -> dict[str, str]:
+        state = {f"optimizer/{name}": leaf for name, leaf in self._optimizer_state().items()}
+        return {name: backend_of(x).device(x) for name, x in (self.model.leaves() | state).items()}
+
+    def seed_generators(self, seed: int) -> None:
+        super().seed_generators(seed)
+        with devices.scope(self.device):
+            self.model.key = devices.put(jax.random.key(seed), self.device)
+        self._optimizer = None
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        if recipe.mixed_precision and self.device.startswith("cuda"):
+            raise TaskError(
+                "a JAX model sets its own precision; give its layers a 16-bit dtype,"
+                " and drop mixed_precision from the job"
+            )
+        super().check_recipe(recipe)
+
+    def probe_gradients(self) -> Probe:
+        return self._loops.probe(next(self.training_data().in_order(4)))
+
+    def peak_memory(self) -> int | None:
+        return devices.peak_memory(self.device)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return devices.is_out_of_memory(error)
+
+    def _open(self, data: Any, name: str) -> Any:
+        return open_data(data, name)
+
+    def _score(self, batch: Any, scorer: Scorer) -> None:
+        model = self.model
+        scored = self._loops.score(batch, model.leaves(), model.key, measured=bool(scorer.metrics))
+        scorer.add(*scored, count_rows(batch), multilabel=self._multilabel)
+
+    def _has_loss(self) -> bool:
+        return self.loss is not None
+
+    def _check_private_model(self, example: Any) -> None:
+        self._loops.check_private(example)
+
+    def _optimizer_state(self) -> Leaves:
+        return name_leaves(self._optimizer.state) if self._optimizer else {}

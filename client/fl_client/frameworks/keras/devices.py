@@ -1,0 +1,76 @@
+"""The devices that TensorFlow can use, and the reason for each that it cannot."""
+
+import sys
+from contextlib import AbstractContextManager
+
+import keras
+import tensorflow as tf
+
+from fl_client.devices import Card, Kind, Offer, why_no_card
+
+# TensorFlow calls every accelerator a GPU. On a Mac it can only be Metal.
+_GPU_KIND: Kind = "mps" if sys.platform == "darwin" else "cuda"
+
+
+def offer(kind: Kind) -> Offer:
+    gpus = tf.config.get_visible_devices("GPU") if kind == _GPU_KIND else []
+    if not gpus:
+        return Offer(reason=_why_no_cuda() if kind == "cuda" else _why_no_mps())
+    details = map(tf.config.experimental.get_device_details, gpus)
+    return Offer([Card(detail.get("device_name", "GPU")) for detail in details])
+
+
+def seed(seed: int) -> None:
+    keras.utils.set_random_seed(seed)
+
+
+def scope(device: str) -> AbstractContextManager[object]:
+    """Build on the CPU: a tf.data source would otherwise be copied whole to card 0."""
+    return on("cpu")
+
+
+def on(device: str) -> AbstractContextManager[object]:
+    return tf.device(_native(device))
+
+
+def device_of(tensor: tf.Tensor | tf.Variable) -> str:
+    """Where a tensor really is. A scope alone proves nothing, as it falls back in silence."""
+    place = tf.DeviceSpec.from_string(tensor.device)
+    if place.device_type == "CPU":
+        return f"cpu:{place.device_index}" if place.device_index else "cpu"
+    return "mps" if _GPU_KIND == "mps" else f"cuda:{place.device_index}"
+
+
+def peak_memory(device: str) -> int | None:
+    if not device.startswith("cuda"):
+        return None
+    return tf.config.experimental.get_memory_info(_native(device))["peak"]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # A copy to a full card fails with an internal error, in these words.
+    return isinstance(error, MemoryError | tf.errors.ResourceExhaustedError) or (
+        isinstance(error, tf.errors.InternalError) and "Dst tensor is not init" in error.message
+    )
+
+
+def _native(device: str) -> str:
+    kind, _, index = device.partition(":")
+    return f"{'CPU' if kind == 'cpu' else 'GPU'}:{index or 0}"
+
+
+def _why_no_cuda() -> str:
+    if not tf.test.is_built_with_cuda():
+        return (
+            f"TensorFlow {tf.__version__} is a CPU-only build;"
+            " install 'tensorflow[and-cuda]' on Linux or WSL2"
+        )
+    if tf.config.list_physical_devices("GPU"):
+        return "tf.config.set_visible_devices hides every card; remove that call"
+    return f"{why_no_card()}; TensorFlow also needs the libraries of 'tensorflow[and-cuda]'"
+
+
+def _why_no_mps() -> str:
+    if _GPU_KIND == "mps":
+        return "TensorFlow finds no Metal device; install tensorflow-metal"
+    return "this machine is no Mac; choose another device"

@@ -1,0 +1,199 @@
+"""A task for a built Keras model."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial, wraps
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from fl_client.devices import resolve_device
+from fl_client.frameworks.builtin import BuiltInTask, check_outputs
+from fl_client.frameworks.keras import devices, losses, private
+from fl_client.frameworks.keras.data import open_data
+from fl_client.frameworks.keras.loops import Loops
+from fl_client.frameworks.keras.model import PlacedModel
+from fl_client.frameworks.keras.optimizers import Optimization
+from fl_client.frameworks.keras.preprocessing import refuse_adapted_tables
+from fl_client.frameworks.keras.probe import probe_model
+from fl_client.frameworks.keras.tensors import move
+from fl_client.gradcheck import Probe
+from fl_client.round import Recipe, Round
+from fl_shared.errors import TaskError
+from fl_shared.layout import Arrays, Tensor
+from fl_shared.metrics import Outputs, Scorer
+from fl_shared.vector import Vector
+
+
+class KerasTask(BuiltInTask):
+    """Trains a Keras model on arrays or a tf.data.Dataset. Override only as much as you need.
+
+    With no `loss`, a compiled model's own is used.
+    """
+
+    framework = "keras"
+
+    def __init__(
+        self,
+        model: keras.Model,
+        loss: Any = None,
+        train_data: Any = None,
+        val_data: Any = None,
+        class_weight: Mapping[int, float] | None = None,
+        outputs: Outputs | None = None,
+    ) -> None:
+        self._placed = PlacedModel(model)
+        self.model = model
+        self.loss = losses.make_loss(loss)
+        self.train_data, self.val_data, self.class_weight = train_data, val_data, class_weight
+        self._loops = Loops(self, self._placed)
+        self.outputs = check_outputs(outputs) or losses.outputs_of(self._loops.known_loss)
+        self._optimization: Optimization | None = None
+        self.to("cpu")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # Outside a device scope, TensorFlow would run a subclass's own loop on its first card.
+        for name in vars(cls).keys() & {"train", "evaluate"}:
+            setattr(cls, name, _on_own_device(vars(cls)[name]))
+
+    def compute_loss(self, batch: Any) -> tf.Tensor:
+        """The mean loss of a batch, with the model's regularisation losses."""
+        return self._loops.loss_of(batch, *self.forward(batch))
+
+    def make_optimizer(self, round: Round) -> keras.optimizers.Optimizer:
+        """The job's optimizer, ready for this round. Every round of a job gets the same object."""
+        weights, held = self._placed.trainable, self._optimization
+        if not weights:
+            raise TaskError("the model has no trainable weight; unfreeze a layer")
+        with devices.on(self.device):
+            if held is None or held.key != Optimization.key_of(round, weights):
+                scaled = self._placed.uses_policy("mixed_float16")
+                held = self._optimization = Optimization(round, weights, scaled)
+                self._placed.graphs.forget()
+            held.start(round)
+        if round.recipe.transform_gradients:
+            self.model.supports_jit = False  # XLA, which `fit` picks on a GPU, cannot call Python.
+        return held.optimizer
+
+    def train(self, round: Round) -> int:
+        data, optimizer = self.training_data(), self.make_optimizer(round)
+        with devices.on(self.device):
+            if round.recipe.private:
+                # A loss scale would be in the way of the clip.
+                unscaled = getattr(optimizer, "inner_optimizer", optimizer)
+                self._loops.train_privately(data, unscaled, round.recipe.private)
+            else:
+                self._loops.train(data, optimizer, round)
+        return data.size
+
+    def to(self, device: str) -> Self:
+        device = resolve_device(device, self.framework)
+        if device != self._placed.device:
+            self._placed.to(device)
+            if self._optimization:
+                move(self._optimization.optimizer.variables, device)
+        self.device = device
+        return self
+
+    # What follows is for fedlane, and is not public.
+
+    def list_tensors(self) -> list[Tensor]:
+        return self._placed.list_tensors()
+
+    def read_tensors(self, names: Iterable[str]) -> Vector:
+        return self._placed.read(names)
+
+    def write_tensors(self, arrays: Arrays) -> None:
+        self._placed.write(arrays)
+
+    def read_optimizer(self) -> dict[str, np.ndarray]:
+        return Vector(self._optimizer_state()).to_numpy()
+
+    def locate_tensors(self) -> dict[str, str]:
+        variables = {name: weight.variable for name, weight in self._placed.weights.items()}
+        variables |= {f"optimizer/{name}": one for name, one in self._optimizer_state().items()}
+        # TensorFlow keeps int32 in host memory, on purpose.
+        placed = {name: one.value for name, one in variables.items() if one.dtype != "int32"}
+        return {name: devices.device_of(value) for name, value in placed.items()}
+
+    def seed_generators(self, seed: int) -> None:
+        super().seed_generators(seed)
+        self._placed.graphs.seed(seed)
+        # This empties TensorFlow's cache of kernels, which the built-in loops need not pay for.
+        if self.overrides("train") or self.overrides("evaluate"):
+            tf.random.set_seed(seed)
+        if self.overrides("train") and isinstance(self.train_data, tf.data.Dataset):
+            pipeline = self.opened("train_data")
+            self.train_data = pipeline.reshuffled(seed)
+            self._sources["train_data"] = self.train_data, pipeline
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        refuse_adapted_tables(self._placed.layers)
+        if not self.overrides("train") and _has_own(self.model, "train_step"):
+            raise TaskError(
+                "the built-in loop would skip the model's own train_step; override train(round),"
+                " and there compile the model with self.make_optimizer(round) and call fit"
+            )
+        taken = losses.outputs_of(self._loops.known_loss)
+        clash = {taken, self.outputs} == {"logits", "probabilities"}
+        if clash and not self.overrides("compute_loss"):
+            raise TaskError(
+                f"outputs is {self.outputs!r}, but the loss takes {taken}; mend its from_logits"
+            )
+        policy = f"mixed_{recipe.mixed_precision}"
+        wanted = recipe.mixed_precision and self.device.startswith("cuda")
+        if wanted and not self._placed.uses_policy(policy):
+            raise TaskError(
+                "a Keras model gets its precision when it is built; start the factory with"
+                f" keras.mixed_precision.set_global_policy({policy!r}), or drop mixed_precision"
+            )
+        super().check_recipe(recipe)
+
+    def probe_gradients(self) -> Probe:
+        batch = next(self.training_data().in_order(4))
+        with devices.on(self.device):
+            batch = tf.nest.map_structure(lambda part: tf.identity(part[:4]), batch)
+        return probe_model(self._placed, partial(self._loops.mean_loss, batch, training=False))
+
+    def peak_memory(self) -> int | None:
+        return devices.peak_memory(self.device)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return devices.is_out_of_memory(error)
+
+    def _open(self, data: Any, name: str) -> Any:
+        return open_data(data, name, self.model)
+
+    def _score(self, batch: Any, scorer: Scorer) -> None:
+        with devices.on(self.device):
+            scored = self._loops.score(batch, self.opened("val_data").spec, bool(scorer.metrics))
+            scorer.add(*scored, **losses.label_format(self._loops.known_loss))
+
+    def _has_loss(self) -> bool:
+        return self.loss is not None or self.model.compiled or _has_own(self.model, "compute_loss")
+
+    def _check_private_model(self, example: Any) -> None:
+        refuse_adapted_tables(self._placed.layers)
+        private.check_layers(self._placed.layers)
+        with devices.on(self.device):
+            example = tf.nest.map_structure(tf.constant, example)
+            forward = partial(self._loops.mean_loss, example, training=True)
+            private.check_weights_stay(self._placed.weights, forward)
+
+    def _optimizer_state(self) -> dict[str, keras.Variable]:
+        return self._optimization.state if self._optimization else {}
+
+
+def _has_own(model: keras.Model, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras.Model, method)
+
+
+def _on_own_device(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def scoped(task: KerasTask, *args: Any, **kwargs: Any) -> Any:
+        with devices.on(task.device):
+            return method(task, *args, **kwargs)
+
+    return scoped
