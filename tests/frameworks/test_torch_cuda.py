@@ -1,4 +1,4 @@
-"""CUDA code on a machine that may have no card: fake tensors track the index, but hold no values."""
+"""CUDA code with no card: fake tensors track the index, but hold no values."""
 
 # ruff: noqa: E402
 
@@ -31,7 +31,7 @@ def test_model_loss_batches_and_optimizer_all_reach_the_second_card(monkeypatch)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     monkeypatch.setattr("weakref.getweakrefs", lambda tensor: [])  # Or fakes cannot be moved.
     with FakeTensorMode(), torch.no_grad():
-        model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+        model = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3))
         task = TorchTask(model, nn.CrossEntropyLoss(torch.ones(3))).to("gpu:1")
         batch = torch.ones(2, 4), torch.ones(2, dtype=torch.int64)
         loss = task.compute_loss(batches.move(batch, torch.device(task.device)))

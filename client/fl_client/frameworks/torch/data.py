@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from functools import cached_property
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -52,17 +53,13 @@ class Source:
     @cached_property
     def _counted_size(self) -> int:
         size = 0
-        for batch in self._read_in_order(256):
+        for batch in self.in_order(256):
             size += count_rows(batch)
             if size > COUNTED_ROWS and not isinstance(self.dataset, Sized):
                 raise TaskError(
                     f"{self.name} has no length, and over {COUNTED_ROWS:,} rows; give it a __len__"
                 )
         return size
-
-    @property
-    def is_empty(self) -> bool:
-        return isinstance(self.dataset, Sized) and not len(self.dataset)
 
     @property
     def has_rows_by_number(self) -> bool:
@@ -74,7 +71,7 @@ class Source:
         known = (*_WHOLE_SAMPLERS, data.SubsetRandomSampler, Sequence, np.ndarray)
         return isinstance(_sampler_of(self.loader), known)
 
-    def for_training(self, round: Round, device: torch.device, lone_row: bool) -> Iterator[Any]:
+    def shuffled(self, round: Round, device: torch.device, lone_row: bool) -> Iterator[Any]:
         if self.loader is None and not self.is_stream:
             brief = round.steps is not None and round.steps * round.batch_size < self.size
             rows = shuffled_rows(self.size, round, lone_row=lone_row)
@@ -83,29 +80,31 @@ class Source:
         def start_pass(number: int) -> Iterable[Any]:
             if self.loader is not None:
                 seed_loader(self.loader, derive_seed(round.seed, number), new_workers=not number)
-            return self._read_in_order(round.batch_size)
+            return self.in_order(round.batch_size)
 
         return deliver(repeat_passes(start_pass, round), device)
 
-    def in_order(self, batch_size: int, device: torch.device) -> Iterator[Any]:
-        if self.loader is None and not self.is_stream:
-            rows = np.arange(self.size)
-            return self._take_each((rows[part] for part in slices(self.size, batch_size)), device)
-        return deliver(self._read_in_order(batch_size), device)
+    def in_order(self, batch_size: int) -> Iterable[Any]:
+        """One pass, on the host. A loader keeps its own batch size."""
+        if self.loader is not None:
+            return self.loader
+        if self.is_stream:
+            return DataLoader(self.dataset, batch_size)
+        rows = np.arange(self.size)
+        return (self.take(rows[part]) for part in slices(self.size, batch_size))
 
-    def peek(self, batch_size: int, device: torch.device) -> Any:
+    def peek(self, batch_size: int) -> Any:
         """A first batch, for checks."""
-        if self.has_rows_by_number and self.size:
-            return move(self.take(np.arange(min(batch_size, self.size))), device)
-        for batch in self._read_in_order(batch_size):
-            return move(batch, device)
-        raise TaskError(f"{self.name} has no rows; give data that has some")
+        if self.has_rows_by_number:
+            return self.take(np.arange(min(batch_size, self.size)))
+        return next(iter(self.in_order(batch_size)))
 
     def take(self, rows: np.ndarray) -> Any:
         """One batch on the host."""
         if self._collate is data.default_collate and self._table:
             tensors, numbers = self._table
-            return _select(tensors, torch.from_numpy(numbers[rows]))
+            chosen = torch.from_numpy(numbers[rows])
+            return [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
         return self._collate(self._fetch(rows))
 
     def sample(self, count: int) -> "Source":
@@ -118,15 +117,19 @@ class Source:
         return fetch(rows.tolist()) if fetch else [self.dataset[row] for row in rows.tolist()]
 
     def _take_each(
-        self, batches: Iterable[np.ndarray], device: torch.device, whole: bool = True
+        self, batches: Iterable[np.ndarray], device: torch.device, whole: bool
     ) -> Iterator[Any]:
-        if whole and self._table and sum(t.nbytes for t in self._table[0]) <= RESIDENT_BYTES:
-            tensors, numbers = move(self._table[0], device), self._table[1]
-            return (_select(tensors, move(torch.from_numpy(numbers[r]), device)) for r in batches)
-        return deliver(map(self.take, batches), device)
-
-    def _read_in_order(self, batch_size: int) -> Iterable[Any]:
-        return DataLoader(self.dataset, batch_size) if self.loader is None else self.loader
+        table = self._table
+        if not (whole and table and sum(tensor.nbytes for tensor in table[0]) <= RESIDENT_BYTES):
+            yield from deliver(map(self.take, batches), device)
+            return
+        tensors, numbers, remaining = move(table[0], device), table[1], iter(batches)
+        # Row numbers cross to the device for many batches at once.
+        while group := list(islice(remaining, 256)):
+            rows = move(torch.from_numpy(numbers[np.concatenate(group)]), device)
+            for start, stop in pairwise(accumulate(map(len, group), initial=0)):
+                part = rows[start:stop]
+                yield [tensor.index_select(0, part) for tensor in tensors]
 
     @property
     def _is_batched_already(self) -> bool:
@@ -160,10 +163,6 @@ def seed_loader(loader: DataLoader, seed: int, *, new_workers: bool = True) -> N
         sampler.set_epoch(seed)
     if new_workers:
         loader._iterator = None  # Persistent workers would go on with their own generators.
-
-
-def _select(tensors: Iterable[torch.Tensor], rows: torch.Tensor) -> list[torch.Tensor]:
-    return [tensor.index_select(0, rows.to(tensor.device)) for tensor in tensors]
 
 
 def _sampler_of(loader: DataLoader) -> Any:

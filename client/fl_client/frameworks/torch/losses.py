@@ -1,70 +1,42 @@
 """The losses that a task can name, and what can be read from a loss."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from fl_client.frameworks import losses as common
 from fl_shared.errors import TaskError
 from fl_shared.metrics import Outputs
-from fl_shared.settings import Catalogue, Fraction, NonNegative, Option, Positive
+from fl_shared.settings import Catalogue, NonNegative, Positive
 
-OUTPUTS = get_args(Outputs)
 Criterion = Callable[[Any, Any], torch.Tensor]
 
 
-class Loss(Option):
-    def build(self) -> nn.Module:
-        return _MODULES[type(self)](
-            **{k: torch.tensor(v) if isinstance(v, list) else v for k, v in dict(self).items()}
-        )
-
-
-class CrossEntropy(Loss):
-    name = "cross_entropy"
-    weight: list[NonNegative] | None = None
-    label_smoothing: Fraction = 0.0
-
-
-class Nll(Loss):
-    name = "nll"
+class CrossEntropy(common.CrossEntropy):
     weight: list[NonNegative] | None = None
 
 
-class Bce(Loss):
-    name = "bce"
+class Nll(common.Nll):
+    weight: list[NonNegative] | None = None
 
 
-class BceWithLogits(Loss):
-    name = "bce_with_logits"
+class BceWithLogits(common.BceWithLogits):
     pos_weight: list[Positive] | None = None
 
 
-class Mse(Loss):
-    name = "mse"
-
-
-class Mae(Loss):
-    name = "mae"
-
-
-class Huber(Loss):
-    name = "huber"
-    delta: Positive = 1.0
-
-
-_MODULES: dict[type[Loss], type[nn.Module]] = {
+_MODULES: dict[type[common.Loss], type[nn.Module]] = {
     CrossEntropy: nn.CrossEntropyLoss,
     Nll: nn.NLLLoss,
-    Bce: nn.BCELoss,
+    common.Bce: nn.BCELoss,
     BceWithLogits: nn.BCEWithLogitsLoss,
-    Mse: nn.MSELoss,
-    Mae: nn.L1Loss,
-    Huber: nn.HuberLoss,
+    common.Mse: nn.MSELoss,
+    common.Mae: nn.L1Loss,
+    common.Huber: nn.HuberLoss,
 }
-LOSSES = Catalogue[Loss]("loss", *_MODULES)
+LOSSES = Catalogue[common.Loss]("loss", *_MODULES)
 
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BY_ELEMENT = (
@@ -75,13 +47,8 @@ _BY_ELEMENT = (
     nn.HuberLoss,
     nn.SmoothL1Loss,
 )
-_READS: dict[type, Outputs] = {
-    nn.CrossEntropyLoss: "logits",
-    nn.BCEWithLogitsLoss: "logits",
-    nn.NLLLoss: "log_probabilities",
-    nn.BCELoss: "probabilities",
-}
 _HALF = (torch.float16, torch.bfloat16)
+_NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32)
 _FUNCTIONS = {
     functional.cross_entropy: "cross_entropy",
     functional.nll_loss: "nll",
@@ -97,11 +64,17 @@ def make_loss(loss: Criterion | str | Mapping[str, Any] | None) -> Criterion | N
     if isinstance(loss, type):
         raise TaskError(f"the loss is a class; give an instance, {loss.__name__}()")
     named = next((name for function, name in _FUNCTIONS.items() if function is loss), loss)
-    return LOSSES.build(named).build() if isinstance(named, str | Mapping) else named
+    if not isinstance(named, str | Mapping):
+        return named
+    option = LOSSES.build(named)
+    settings = {key: torch.tensor(v) if isinstance(v, list) else v for key, v in option}
+    return _MODULES[type(option)](**settings)
 
 
 def outputs_of(loss: Criterion | None) -> Outputs | None:
-    return next((outputs for kind, outputs in _READS.items() if isinstance(loss, kind)), None)
+    return next(
+        (kind.outputs for kind, module in _MODULES.items() if isinstance(loss, module)), None
+    )
 
 
 def label_format(loss: Any, outputs: Any, targets: Any) -> dict[str, Any]:
@@ -119,7 +92,7 @@ def label_format(loss: Any, outputs: Any, targets: Any) -> dict[str, Any]:
 
 def is_plain(loss: Criterion | None) -> bool:
     """Whether it is one of torch's losses that score each example alone."""
-    return type(loss) in (*_BY_CLASS, *_BY_ELEMENT)
+    return type(loss) in _BY_CLASS or type(loss) in _BY_ELEMENT
 
 
 def apply_loss(loss: Any, outputs: Any, targets: Any) -> torch.Tensor:
@@ -128,7 +101,7 @@ def apply_loss(loss: Any, outputs: Any, targets: Any) -> torch.Tensor:
     if outputs.dtype in _HALF and not any(weight.dtype in _HALF for weight in loss.buffers()):
         outputs = outputs.float()
     if isinstance(loss, _BY_CLASS):
-        return loss(outputs, targets if targets.is_floating_point() else targets.long())
+        return loss(outputs, targets.long() if targets.dtype in _NARROW else targets)
     if targets.shape != outputs.shape and targets.squeeze().shape == outputs.squeeze().shape:
         targets = targets.reshape(outputs.shape)  # [n] against [n, 1] would broadcast to [n, n].
     if isinstance(loss, nn.BCELoss) and torch.is_autocast_enabled("cuda"):

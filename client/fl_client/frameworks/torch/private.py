@@ -3,20 +3,21 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fl_client.frameworks.steps import poisson_rows, slices
+from fl_client.frameworks.builtin import not_private, private_draws
+from fl_client.frameworks.steps import slices
 from fl_client.frameworks.torch.batches import move
 from fl_client.frameworks.torch.data import Source
 from fl_client.frameworks.torch.losses import apply_loss, is_plain
 from fl_client.frameworks.torch.tensors import has_batch_norm, trainable_of
 from fl_client.round import PrivateSteps
-from fl_shared.errors import TaskError, require
+from fl_shared.errors import require
+from fl_shared.vector import Vector
 
 if TYPE_CHECKING:
     from fl_client.frameworks.torch.task import TorchTask
@@ -44,28 +45,31 @@ class PrivateLoop:
         """Refuse a task for which clipping would not bound one example's influence."""
         model = self.task.model
         if has_batch_norm(model):
-            raise _refusal("BatchNorm mixes the examples of a batch", "use GroupNorm or LayerNorm")
+            raise not_private(
+                "BatchNorm mixes the examples of a batch", "use GroupNorm or LayerNorm"
+            )
         if any(getattr(layer, "max_norm", None) for layer in model.modules()):
-            raise _refusal("an embedding's max_norm shows which rows were looked up", "remove it")
+            raise not_private(
+                "an embedding's max_norm shows which rows were looked up", "remove it"
+            )
         if not self.source.has_rows_by_number:
-            raise _refusal(
+            raise not_private(
                 "train_data cannot be sampled by row",
                 "give a Dataset with a length, or its DataLoader with a plain sampler",
             )
-        if self.source.is_empty:
-            raise _refusal("train_data has no rows", "give data that has some")
         trial = self._trial()
         with self._buffers_kept(), torch.no_grad():
             model.train()
             self.task.compute_loss(trial._batch(np.arange(trial.source.size)))
             model.eval()
             if trial._mixes_examples():
-                raise _refusal(
+                raise not_private(
                     "the model or its loss mixes the examples of a batch",
                     "use a loss that is the mean of each example's own",
                 )
 
     def train(self, optimizer: torch.optim.Optimizer, private: PrivateSteps) -> None:
+        listed, weights = self.task.list_tensors(), Vector(trainable_of(self.task.model))
         with self._buffers_kept():
             in_batches = self._trial()._can_use_opacus()
             self.task.model.train()
@@ -73,8 +77,8 @@ class PrivateLoop:
             chunk = max(1, CHUNK_BYTES // example_bytes) if in_batches else 1
             compute = self._by_opacus if in_batches else self._alone
             with self._hooked(in_batches):
-                for rows in poisson_rows(self.source.size, private):
-                    sums = self._draw_noise(private)
+                for rows, noise in private_draws(self.source.size, listed, private):
+                    sums = list(weights.adopt({n: a.ravel() for n, a in noise.items()}).values())
                     for part in slices(len(rows), chunk):
                         _add_clipped(sums, compute(rows[part]), private.max_grad_norm)
                     expected = private.sample_rate * self.source.size
@@ -84,15 +88,6 @@ class PrivateLoop:
 
     def _trial(self) -> "PrivateLoop":
         return PrivateLoop(self.task, self.source.sample(_TRIAL_ROWS))
-
-    def _draw_noise(self, private: PrivateSteps) -> Gradients:
-        """On the host, since a torch generator's seed is short enough to be found by trial."""
-        sizes = [parameter.numel() for parameter in self.parameters]
-        wide = any(parameter.dtype == torch.float64 for parameter in self.parameters)
-        draws = private.rng.standard_normal(sum(sizes), np.float64 if wide else np.float32)
-        scale = private.noise_multiplier * private.max_grad_norm
-        noise = move(torch.from_numpy(draws), self.device) * scale
-        return [noise[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
     def _batch(self, rows: np.ndarray) -> Any:
         return move(self.source.take(rows), self.device)
@@ -144,7 +139,9 @@ class PrivateLoop:
         for parameter in self.parameters:
             parameter.grad = parameter.grad_sample = None
         if not all(torch.is_tensor(each) and len(each) == len(rows) for each in found):
-            raise _refusal("a layer does not see one row for each example", "override compute_loss")
+            raise not_private(
+                "a layer does not see one row for each example", "override compute_loss"
+            )
         return [each.reshape(len(rows), -1) for each in found]
 
     def _can_use_opacus(self) -> bool:
@@ -199,7 +196,7 @@ class PrivateLoop:
         for name, buffer in after.items():
             if name not in before or not torch.equal(before[name].to_dense(), buffer.to_dense()):
                 model.load_state_dict(before, strict=False)
-                raise _refusal(f"buffer {name!r} changes in training", "keep it constant")
+                raise not_private(f"buffer {name!r} changes in training", "keep it constant")
 
 
 def _norms(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -213,7 +210,3 @@ def _add_clipped(sums: Gradients, gradients: Gradients, max_norm: float) -> None
     for place, each in enumerate(gradients):
         total = sums[place]
         sums[place] = total + factors.to(total.dtype) @ each.nan_to_num(0, 0, 0).to(total.dtype)
-
-
-def _refusal(cause: str, cure: str) -> TaskError:
-    return TaskError(f"this task cannot train with differential privacy: {cause}; {cure}")

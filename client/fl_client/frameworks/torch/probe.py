@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fl_client.frameworks.torch.batches import map_tensors, tensors_in
+from fl_client.frameworks.torch.batches import map_tensors, move, tensors_in
 from fl_client.frameworks.torch.tensors import move_modules, trainable_of
 from fl_client.gradcheck import Probe
 
@@ -31,6 +31,7 @@ def _probe_copy(task: "TorchTask", batch: Any, dtype: torch.dtype) -> Probe:
     vars(twin).update(modules)
     move_modules(modules.values(), [], device, dtype)
     twin.model.eval()
+    batch = move(batch, device)
     batch = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, batch, device)
     parameters = trainable_of(twin.model)
     with torch.no_grad():

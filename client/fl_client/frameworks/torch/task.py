@@ -1,8 +1,6 @@
 """A task for any torch module."""
 
-import logging
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -11,22 +9,20 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fl_client.devices import resolve_device
+from fl_client.frameworks.builtin import BuiltInTask, check_outputs
 from fl_client.frameworks.torch import devices, losses, tensors
-from fl_client.frameworks.torch.batches import count_rows
+from fl_client.frameworks.torch.batches import count_rows, deliver
 from fl_client.frameworks.torch.data import Source, seed_loader
 from fl_client.frameworks.torch.optimizers import build_optimizer, state_of
 from fl_client.frameworks.torch.private import PrivateLoop
 from fl_client.frameworks.torch.probe import probe_task
 from fl_client.gradcheck import Probe
 from fl_client.round import Recipe, Round
-from fl_client.task import Figures, Task
+from fl_client.task import Figures
 from fl_shared.errors import TaskError
 from fl_shared.layout import Arrays, Tensor
 from fl_shared.metrics import Outputs, Scorer
-from fl_shared.settings import unknown
 from fl_shared.vector import Vector
-
-log = logging.getLogger(__name__)
 
 MIXED_PRECISION_DEVICES = {"cuda"}
 """Sites on other devices take the same job in full precision."""
@@ -34,7 +30,7 @@ MIXED_PRECISION_DEVICES = {"cuda"}
 _PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-class TorchTask(Task):
+class TorchTask(BuiltInTask):
     """Trains a module on a Dataset or a DataLoader. Override only as much as you need.
 
     `export_frozen=False` keeps frozen tensors, such as the base of a LoRA adapter, off the server.
@@ -57,12 +53,9 @@ class TorchTask(Task):
         self.model = model
         self.loss = losses.make_loss(loss)
         self.train_data, self.val_data = train_data, val_data
-        self.outputs = outputs or losses.outputs_of(self.loss)
+        self.outputs = check_outputs(outputs) or losses.outputs_of(self.loss)
         self.export_frozen = export_frozen
         self._optimizer: torch.optim.Optimizer | None = None
-        self._sources: dict[str, Source] = {}
-        if self.outputs not in (None, *losses.OUTPUTS):
-            raise TaskError(unknown("outputs", outputs, losses.OUTPUTS))
 
     def forward(self, batch: Any) -> tuple[Any, Any]:
         """The outputs and targets of a batch that is on the device."""
@@ -84,7 +77,7 @@ class TorchTask(Task):
         return self._optimizer
 
     def train(self, round: Round) -> int:
-        source = self._training_source()
+        source = self.training_data()
         with devices.scope(self.device):
             optimizer = self.make_optimizer(round)
             if round.recipe.private:
@@ -92,17 +85,10 @@ class TorchTask(Task):
             else:
                 # BatchNorm raises on a batch of one row.
                 lone_row = not tensors.has_batch_norm(self.model)
-                batches = source.for_training(round, torch.device(self.device), lone_row)
+                batches = source.shuffled(round, torch.device(self.device), lone_row)
                 self._take_steps(batches, optimizer, round.recipe)
             optimizer.zero_grad()
             return source.size
-
-    def evaluate(self, round: Round) -> Figures:
-        if self.val_data is None:
-            return {}
-        with devices.scope(self.device):
-            batches = self._source("val_data").in_order(round.batch_size, torch.device(self.device))
-            return self._score(batches, round.recipe)
 
     def to(self, device: str) -> Self:
         """Move the model, and every other module and optimizer that the task holds."""
@@ -146,36 +132,15 @@ class TorchTask(Task):
         self.model.zero_grad()
         self._optimizer = None
 
-    def check_recipe(self, recipe: Recipe) -> None:
-        with devices.scope(self.device):
-            if not self.overrides("train") and not self._training_source().size:
-                raise TaskError("train_data has no rows; give data that has some")
-            if self.overrides("evaluate") or self.val_data is None:
-                return
-            source = self._source("val_data")
-            if source.is_empty:
-                return
-            figures = self._score([source.peek(2, torch.device(self.device))], recipe)
-        if missing := ", ".join(label for label in recipe.metrics if label not in figures):
-            log.warning("this site cannot report %s; override forward to give outputs", missing)
-
     def count_private_examples(self) -> int:
         if self.overrides("train"):
-            raise TaskError(
-                "a loop of one's own cannot train with differential privacy;"
-                " override forward or compute_loss in place of train"
-            )
-        source = self._training_source()
-        with devices.scope(self.device):
-            PrivateLoop(self, source).check()
-        return source.size
+            return super().count_private_examples()  # Which refuses.
+        self._check_private_model(None)
+        return self.training_data().size
 
     def probe_gradients(self) -> Probe:
         with devices.scope(self.device):
-            return probe_task(self, self._training_source().peek(4, torch.device(self.device)))
-
-    def can_evaluate(self) -> bool:
-        return self.overrides("evaluate") or self.val_data is not None
+            return probe_task(self, self.training_data().peek(4))
 
     def peak_memory(self) -> int | None:
         return devices.peak_memory(self.device)
@@ -183,67 +148,60 @@ class TorchTask(Task):
     def is_out_of_memory(self, error: BaseException) -> bool:
         return devices.is_out_of_memory(error)
 
-    def overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(TorchTask, method)
-
     def _take_steps(
         self, batches: Iterable[Any], optimizer: torch.optim.Optimizer, recipe: Recipe
     ) -> None:
-        kind, precision = torch.device(self.device).type, self._precision(recipe)
-        # It starts afresh each round, so from a scale that seldom costs a skipped step.
-        scaler = torch.amp.GradScaler(kind, 2.0**10, enabled=precision is torch.float16)
         self.model.train()
+        kind = torch.device(self.device).type
+        if recipe.mixed_precision and kind in MIXED_PRECISION_DEVICES:
+            self._take_mixed_steps(batches, optimizer, kind, _PRECISIONS[recipe.mixed_precision])
+            return
         for batch in batches:
             optimizer.zero_grad()
-            with self._autocast(precision):
-                loss = self.compute_loss(batch)
-            scaler.scale(loss.mean() if loss.ndim else loss).backward()
+            _scalar(self.compute_loss(batch)).backward()
+            optimizer.step()
+
+    def _take_mixed_steps(
+        self, batches: Iterable[Any], optimizer: torch.optim.Optimizer, kind: str, dtype: Any
+    ) -> None:
+        # It starts afresh each round, so from a scale that seldom costs a skipped step.
+        scaler = torch.amp.GradScaler(kind, 2.0**10, enabled=dtype is torch.float16)
+        for batch in batches:
+            optimizer.zero_grad()
+            with torch.autocast(kind, dtype):
+                loss = _scalar(self.compute_loss(batch))
+            scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
 
-    def _precision(self, recipe: Recipe) -> torch.dtype | None:
-        if not recipe.mixed_precision or self.device.split(":")[0] not in MIXED_PRECISION_DEVICES:
-            return None
-        return _PRECISIONS[recipe.mixed_precision]
-
-    def _autocast(self, precision: torch.dtype | None) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.split(":")[0], precision) if precision else nullcontext()
-
-    @torch.no_grad()
-    def _score(self, batches: Iterable[Any], recipe: Recipe) -> Figures:
-        self._require_loss()
-        own_loss = self.overrides("compute_loss")
-        scorer = Scorer(recipe.metrics, self.outputs, recipe.compute_on_cpu)
+    def _evaluate(self, batches: Iterable[Any], recipe: Recipe) -> Figures:
         self.model.eval()
-        for batch in batches:
-            if not (self.overrides("forward") or _is_pair(batch)) and own_loss:
+        with devices.scope(self.device), torch.no_grad():
+            return super()._evaluate(deliver(batches, torch.device(self.device)), recipe)
+
+    def _score(self, batch: Any, scorer: Scorer) -> None:
+        outputs = targets = None
+        if self.overrides("compute_loss"):
+            if not (_is_pair(batch) or self.overrides("forward")):
                 scorer.metrics = {}
-            outputs, targets = (
-                self.forward(batch) if scorer.metrics or not own_loss else (None, None)
-            )
-            if own_loss:
-                sums = losses.sums_of(self.loss, self.compute_loss(batch), None, count_rows(batch))
-            else:
-                value = losses.apply_loss(self.loss, outputs, targets)
-                sums = losses.sums_of(self.loss, value, targets, count_rows(batch))
-            scorer.add(outputs, targets, *sums, **losses.label_format(self.loss, outputs, targets))
-        return scorer.figures()
+            if scorer.metrics:
+                outputs, targets = self.forward(batch)
+            sums = losses.sums_of(self.loss, self.compute_loss(batch), None, count_rows(batch))
+        else:
+            outputs, targets = self.forward(batch)
+            value = losses.apply_loss(self.loss, outputs, targets)
+            sums = losses.sums_of(self.loss, value, targets, count_rows(batch))
+        scorer.add(outputs, targets, *sums, **losses.label_format(self.loss, outputs, targets))
 
-    def _training_source(self) -> Source:
-        self._require_loss()
-        if self.train_data is None:
-            raise TaskError("the task has no train_data; give some, or override train")
-        return self._source("train_data")
+    def _open(self, data: Any, name: str) -> Source:
+        return Source(name, data)
 
-    def _require_loss(self) -> None:
-        if self.loss is None and not self.overrides("compute_loss"):
-            raise TaskError("the task has no loss; give one, or override compute_loss")
+    def _has_loss(self) -> bool:
+        return self.loss is not None
 
-    def _source(self, name: str) -> Source:
-        given = getattr(self, name)
-        if name not in self._sources or self._sources[name].given is not given:
-            self._sources[name] = Source(name, given)
-        return self._sources[name]
+    def _check_private_model(self, example: Any) -> None:
+        with devices.scope(self.device):
+            PrivateLoop(self, self.training_data()).check()
 
     def _optimizer_state(self) -> dict[str, torch.Tensor]:
         if self._optimizer is None:
@@ -252,6 +210,10 @@ class TorchTask(Task):
 
     def _held(self, kind: type) -> list[Any]:
         return [value for value in vars(self).values() if isinstance(value, kind)]
+
+
+def _scalar(loss: torch.Tensor) -> torch.Tensor:
+    return loss.mean() if loss.ndim else loss
 
 
 def _is_pair(batch: Any) -> bool:
