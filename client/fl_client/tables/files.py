@@ -3,6 +3,7 @@
 import csv
 import difflib
 import itertools
+import logging
 import re
 import warnings
 import zipfile
@@ -23,6 +24,8 @@ from fl_client.tables.settings import FileFormat
 from fl_shared.errors import ConfigError, DataError, require
 from fl_shared.settings import unknown
 from fl_shared.tables.labels import column_key
+
+log = logging.getLogger(__name__)
 
 TEXT = pd.StringDtype("pyarrow")
 SEPARATORS = ",;\t|"
@@ -119,7 +122,7 @@ def _read_rows(
         return "error"
 
     keys = [str(index) for index in range(width)]
-    swallowed_row = rf"[\r\n](?:[^\r\n]*{re.escape(separator)}){{{min(max(width - 1, 1), 100)}}}"
+    swallowed_row = _row_in_a_cell(separator, width)
     batches, filled, runaway = [], [], []
     try:
         with pyarrow.csv.open_csv(
@@ -159,6 +162,13 @@ def _read_rows(
             f"{path}, row {row}: a quote opens and takes in the rows below; close or remove it"
         )
     return cells.rename(columns=int)[np.concatenate(filled) & (cells.index > start)]
+
+
+def _row_in_a_cell(separator: str, width: int) -> str:
+    """The pattern of a line that looks like a row. In prose, a space follows each comma."""
+    mark = re.escape(separator)
+    cell = rf"(?:[^ \r\n{mark}][^\r\n{mark}]*)?"
+    return rf"[\r\n](?:{cell}{mark}){{{min(max(width - 1, 1), 100)}}}(?:[^ ]|$)"
 
 
 def _read_excel(path: Path, names: Sequence[str], form: FileFormat, whole: bool) -> Sheet:
@@ -245,6 +255,8 @@ def _find_header(
             " add a header row, or set header, separator or encoding",
             names[0],
         )
+    if not all(map(_is_blank, head[:index])):
+        log.warning("%s: the header is row %d; the rows above it are not read", path, index + 1)
     return index + 1, head[index]
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from fl_client.tables.files import TEXT, Sheet, read_sheet
 from fl_client.tables.model import Network
 from fl_client.tables.settings import FileFormat
 from fl_shared.errors import ConfigError, require
-from fl_shared.files import replacing
+from fl_shared.files import publish, scratch_file
 from fl_shared.settings import parse
 from fl_shared.tables.labels import NUMBERS
 from fl_shared.tables.plan import Numeric, Plan
@@ -47,8 +47,9 @@ def predict(
     frame = _beside(cells.sheet, _predictions(plan, network.score(inputs, device)))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(out) as file:
+        with scratch_file(out.parent) as file:
             write(frame, file)
+            publish(file, out)
     except OSError as error:
         raise ConfigError(f"cannot write {out}: {error.strerror}; choose another place") from None
     return len(frame)
@@ -62,7 +63,7 @@ def _load(folder: Path) -> Network:
         network.load(safetensors.numpy.load(path.read_bytes()))
     except OSError as error:
         raise ConfigError(
-            f"cannot read {path}: {error.strerror}; give the folder that a table job was exported to"
+            f"cannot read {path}: {error.strerror}; give the folder of a table job's export"
         ) from None
     except (ValueError, RuntimeError, safetensors.SafetensorError):
         raise ConfigError(f"{path} is damaged, or from another job; export the job again") from None
@@ -93,7 +94,7 @@ def _beside(sheet: Sheet, predictions: dict[str, np.ndarray]) -> pd.DataFrame:
     return pd.DataFrame(columns, index=sheet.cells.index)
 
 
-def _write_csv(frame: pd.DataFrame, file: BinaryIO, separator: str = ",") -> None:
+def _write_csv(frame: pd.DataFrame, file: IO[bytes], separator: str = ",") -> None:
     inert = frame.apply(_disarm).set_axis(_disarm(frame.columns.to_series()), axis=1)
     # With this line end, a cell that holds either kind of line break gets its quotes.
     inert.to_csv(file, sep=separator, index=False, lineterminator="\r\n")
@@ -108,7 +109,7 @@ def _disarm(column: pd.Series) -> pd.Series:
     return text.mask(text.str.contains(r"^\s*[=+@-]") & ~is_number, "'" + text)
 
 
-def _write_excel(frame: pd.DataFrame, file: BinaryIO) -> None:
+def _write_excel(frame: pd.DataFrame, file: IO[bytes]) -> None:
     if np.greater(frame.shape, EXCEL_SHAPE).any():
         raise ConfigError("the table is too large for an Excel sheet; write .csv or .parquet")
     openpyxl = require("openpyxl", "tables")
@@ -132,7 +133,7 @@ def _write_excel(frame: pd.DataFrame, file: BinaryIO) -> None:
     book.save(file)
 
 
-def _write_parquet(frame: pd.DataFrame, file: BinaryIO) -> None:
+def _write_parquet(frame: pd.DataFrame, file: IO[bytes]) -> None:
     """A Parquet column has one type, where an Excel column may have several."""
     mixed = [name for name in frame if pd.api.types.infer_dtype(frame[name]).startswith("mixed")]
     frame.astype(dict.fromkeys(mixed, TEXT)).to_parquet(file, index=False)

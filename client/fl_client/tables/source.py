@@ -52,7 +52,7 @@ class TableSource:
             )
         cells = self._read(self._path, table)
         count = len(cells.rows)
-        rows = np.arange(count) if only_looks else np.flatnonzero(~self._held_out(count))
+        rows = np.arange(count) if only_looks else np.flatnonzero(~self.held_out(count))
         summariser = Summariser(cells, rows, self._config.min_count)
         if not released:
             record = Record(rows=len(rows))
@@ -68,7 +68,7 @@ class TableSource:
         if key := agreed.misfit(table):
             raise ProtocolError(f"bad table plan: its {key} is not the job's")
         inputs, targets = self._examples(self._path, table, agreed)
-        held_out = self._held_out(len(targets))
+        held_out = self.held_out(len(targets))
         train = _labelled(self._path, inputs, targets, ~held_out)
         val = None
         if self._val_path:
@@ -111,8 +111,11 @@ class TableSource:
         targets = encode_targets(cells, plan.target, self._config.min_count)
         return encode_inputs(cells, plan, labels), targets
 
-    def _held_out(self, count: int) -> np.ndarray:
-        """The same for every job. Each row has its own draw, so appending moves few others."""
+    def held_out(self, count: int) -> np.ndarray:
+        """Which of the table's rows are for validation, whatever the job.
+
+        Each row has its own draw, so rows that are appended move few others across.
+        """
         held_out = np.zeros(count, bool)
         if self._config.val_fraction:
             if count < 2:

@@ -1,0 +1,91 @@
+import json
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+import safetensors.numpy
+
+from fl_client.tables.predict import predict
+from fl_shared.errors import ConfigError, DataError
+from tests.tables.kit import patients
+
+WEIGHTS = np.array([[0.5, -1, 2], [1, 1, 0], [-2, 0, 1]], np.float32)
+
+
+def export(folder, target, outputs):
+    plan = {
+        "numeric": [{"name": "age", "mean": 50, "scale": 10}],
+        "categorical": [{"name": "ward", "categories": ["north", "süd"]}],
+        "target": {"name": "ill"} | target,
+        "hidden": [],
+    }
+    (folder / "preprocessing.json").write_text(json.dumps(plan))
+    arrays = {"0.weight": WEIGHTS[:outputs], "0.bias": np.ones(outputs, np.float32)}
+    safetensors.numpy.save_file(arrays, folder / "model.safetensors")
+    return folder
+
+
+def scored(folder, rows, source="new.csv", out="out.csv"):
+    write = {"csv": rows.to_csv, "xlsx": rows.to_excel, "parquet": rows.to_parquet}
+    write[source.split(".")[1]](folder / source, index=False)
+    assert predict(folder, folder / source, folder / out) == len(rows)
+    read = {"csv": pd.read_csv, "xlsx": pd.read_excel, "parquet": pd.read_parquet}
+    return read[out.split(".")[1]](folder / out)
+
+
+@pytest.fixture
+def rows():
+    rows = patients(20).drop(columns="ill").astype({"age": float})
+    rows.loc[0, "ward"], rows.loc[1, "age"] = "unheard of", np.nan
+    return rows
+
+
+def logits(rows):
+    inputs = np.c_[((rows.age - 50) / 10).fillna(0), rows.ward == "north", rows.ward == "süd"]
+    return inputs @ WEIGHTS.T + 1
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.xlsx", "out.parquet"])
+@pytest.mark.parametrize("source", ["new.csv", "new.xlsx", "new.parquet"])
+def test_two_classes_are_scored_beside_each_row(tmp_path, rows, source, out):
+    result = scored(export(tmp_path, {"classes": ["No", "Yes"]}, 1), rows, source, out)
+    expected = 1 / (1 + np.exp(-logits(rows)[:, 0]))
+    assert list(result) == [*rows, "prediction", "probability_No", "probability_Yes"]
+    assert result.ward.tolist() == rows.ward.tolist()
+    assert result.prediction.tolist() == np.where(expected > 0.5, "Yes", "No").tolist()
+    np.testing.assert_allclose(result.probability_Yes, expected, atol=1e-6)
+
+
+def test_several_classes_and_a_quantity(tmp_path, rows):
+    result = scored(export(tmp_path, {"classes": ["0", "1", "2"]}, 3), rows)
+    odds = np.exp(logits(rows))
+    np.testing.assert_allclose(result.iloc[:, -3:], odds / odds.sum(1)[:, None], atol=1e-6)
+    result = scored(export(tmp_path, {"mean": 1000, "scale": 20}, 1), rows.assign(prediction=7))
+    np.testing.assert_allclose(result.prediction_, 1000 + 20 * logits(rows)[:, 0], atol=1e-3)
+    assert set(result.prediction) == {7}
+
+
+def test_text_stays_text_in_a_spreadsheet(tmp_path, rows):
+    export(tmp_path, {"classes": ["=1+1", "@b"]}, 1)
+    rows = rows[:4].assign(**{"=head": ["=2+2", "-1.5", "+x", "007"]})
+    result = scored(tmp_path, rows)
+    assert result["'=head"].tolist() == ["'=2+2", "-1.5", "'+x", "007"]
+    assert set(result.prediction) <= {"'=1+1", "'@b"}
+    assert scored(tmp_path, rows, out="out.xlsx")["=head"].tolist() == rows["=head"].tolist()
+    page = openpyxl.load_workbook(tmp_path / "out.xlsx").active
+    assert "f" not in {cell.data_type for row in page for cell in row}
+
+
+def test_faults_are_named_and_nothing_is_lost(tmp_path, rows):
+    with pytest.raises(ConfigError, match="a table job's export"):
+        scored(tmp_path, rows)
+    export(tmp_path, {"classes": ["a", "b"]}, 3)
+    with pytest.raises(ConfigError, match="from another job"):
+        scored(tmp_path, rows)
+    export(tmp_path, {"classes": ["a", "b"]}, 1)
+    with pytest.raises(ConfigError, match="the table itself"):
+        scored(tmp_path, rows, out="new.csv")
+    with pytest.raises(DataError, match="no column 'age'"):
+        scored(tmp_path, rows.drop(columns="age"))
+    assert not list(tmp_path.glob("out*"))
