@@ -1,1 +1,5 @@
-"""The fedlane server."""
+"""The fedlane server, and a client for its REST routes."""
+
+from fl_server.api import Federation
+
+__all__ = ["Federation"]

@@ -1,37 +1,54 @@
 """Writing files so that a crash leaves either the old one or the whole new one."""
 
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import filelock
+import xxhash
 
 from fl_shared.errors import StorageError
 
 PARTIAL = ".partial"
 
 
+def file_name_for(name: str) -> str:
+    """A plain name stands for itself. Any other is cut down and given a hash, so none is a path."""
+    plain = re.sub(r"[^a-z0-9_-]", "_", name.lower())[:60]
+    is_reserved = re.fullmatch(r"con|prn|aux|nul|com\d|lpt\d", plain)  # on Windows
+    if plain == name and not is_reserved:
+        return name
+    return f"{plain}-{xxhash.xxh32_hexdigest(name.encode())}"
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that only its owner can read, and put it in place durably."""
-    handle, name = tempfile.mkstemp(PARTIAL, dir=path.parent)
+def scratch_file(folder: Path) -> Iterator[IO[bytes]]:
+    """A new file that only its owner can read. It is removed unless it is published."""
+    file = tempfile.NamedTemporaryFile(suffix=PARTIAL, dir=folder, delete=False)  # noqa: SIM115
     try:
-        with os.fdopen(handle, "wb") as file:
+        with file:
             yield file
-            file.flush()
-            os.fsync(handle)
-        Path(name).replace(path)
-        sync_folder(path.parent)
     finally:
-        Path(name).unlink(missing_ok=True)
+        Path(file.name).unlink(missing_ok=True)
 
 
-def write_private(path: Path, data: bytes) -> None:
-    with replacing(path) as file:
-        file.write(data)
+def publish(file: IO[bytes], path: Path) -> None:
+    """Put a scratch file in place, durably."""
+    file.flush()
+    os.fsync(file.fileno())
+    file.close()
+    Path(file.name).replace(path)
+    sync_folder(path.parent)
+
+
+def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    with scratch_file(path.parent) as file:
+        file.writelines(chunks)
+        publish(file, path)
 
 
 def sync_folder(folder: Path) -> None:
@@ -43,12 +60,12 @@ def sync_folder(folder: Path) -> None:
             os.close(handle)
 
 
-def claim_folder(folder: Path, owner: str) -> filelock.BaseFileLock:
+def claim_folder(folder: Path, owner: str, patience: float = 1) -> filelock.BaseFileLock:
     """Make a state folder and lock it, until the lock is released or the process ends."""
     lock = filelock.FileLock(folder / "lock", thread_local=False)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock.acquire(timeout=1)
+        lock.acquire(timeout=patience)
         tempfile.TemporaryFile(dir=folder).close()
     except filelock.Timeout:
         raise StorageError(
@@ -59,4 +76,14 @@ def claim_folder(folder: Path, owner: str) -> filelock.BaseFileLock:
             f"cannot write to the state folder {folder}: {error.strerror};"
             " give this user write access, or choose another folder"
         ) from None
+    for leftover in folder.rglob(f"*{PARTIAL}"):
+        leftover.unlink()
     return lock
+
+
+def is_claimed(folder: Path) -> bool:
+    try:
+        with filelock.FileLock(folder / "lock", timeout=0):
+            return False
+    except filelock.Timeout:
+        return True

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from fl_shared.codecs import CODECS
+from fl_shared.codecs import CODECS, PLAIN, Codec
 from fl_shared.metrics import METRICS, label_of
 from fl_shared.optimizers import OPTIMIZERS
 from fl_shared.schedules import SCHEDULES
@@ -93,6 +93,17 @@ class Aggregate(Settings):
             CODECS.build(codec)
         return self
 
+    @property
+    def codec(self) -> Codec:
+        return CODECS.build(self.compression) if self.compression else PLAIN
+
+    @property
+    def download_codec(self) -> Codec:
+        return CODECS.build(self.download_compression) if self.download_compression else PLAIN
+
+    def weight_of(self, examples: int) -> int:
+        return examples if self.weight == "examples" else 1
+
 
 class Best(Settings):
     metric: Name = "loss"
@@ -125,7 +136,11 @@ class Evaluate(Settings):
     @model_validator(mode="after")
     def _check_metrics(self) -> Self:
         labels = [label_of(metric) for metric in self.metrics]
-        for metric in self.metrics:
+        if len(set(labels)) < len(labels):
+            raise ValueError("two metrics have the same name; give one a label")
+        for metric, label in zip(self.metrics, labels, strict=True):
+            if label == "loss" != metric.name:
+                raise ValueError("the label 'loss' is taken; choose another")
             if metric.name in METRICS:
                 METRICS.build(metric)
         for rule in filter(None, (self.best, self.stop)):

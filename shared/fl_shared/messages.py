@@ -13,6 +13,8 @@ from fl_shared.settings import Model, Name, parse
 
 PROTOCOL = 1
 MEDIA_TYPE = "application/msgpack"
+SITE_HEADER = "Fedlane-Site"
+SESSION_HEADER = "Fedlane-Session"
 
 Kind = Literal["statistics", "layout", "train", "evaluate", "keys", "shares", "unmask"]
 JobState = Literal["waiting", "running", "finished", "failed", "cancelled"]
@@ -91,6 +93,10 @@ class Brief(Message):
         return job.as_written()
 
 
+class Briefs(Message):
+    briefs: list[Brief]
+
+
 class Assignment(Message):
     """A site's part in one exchange."""
 
@@ -112,11 +118,15 @@ class Ending(Message):
     name: Name
     state: JobState
     reason: Line | None = None
+    model: File | None = None
+    counted: Whole = 0
 
 
 class Work(Message):
     """The answer to a poll. It is empty when the wait ran out."""
 
+    job: Id | None = None
+    """The job that the site is part of now."""
     assignment: Assignment | None = None
     ending: Ending | None = None
 

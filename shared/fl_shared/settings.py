@@ -102,13 +102,18 @@ def parse(
         return model.model_validate(values)
     except ValidationError as invalid:
         fault = invalid.errors(include_url=False, include_input=False)[0]
-        place = ".".join(str(part)[:100] for part in fault["loc"])
-        cause = fault["msg"].removeprefix("Value error, ")
-        if fault["type"] == "missing":
-            cause = "this key is missing; add it"
-        raise error(": ".join(filter(None, [source, place, cause]))) from None
+        raise error(f"{source}: {describe_fault(fault)}") from None
     except ConfigError as invalid:
         raise error(f"{source}: {invalid}") from None
+
+
+def describe_fault(fault: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, with the key that it concerns."""
+    place = ".".join(str(part)[:100] for part in fault["loc"])
+    cause = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "missing":
+        cause = "this key is missing; add it"
+    return f"{place}: {cause}" if place else cause
 
 
 def read_toml(path: Path) -> dict[str, Any]:

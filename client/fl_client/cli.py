@@ -1,0 +1,148 @@
+"""The `fl-client` command."""
+
+import json
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fl_client.config import read_config
+from fl_client.consent import Decision, decide, decision_on
+from fl_client.daemon import Daemon
+from fl_client.devices import describe_devices, parse_device
+from fl_client.factory import build_task, load_factory
+from fl_client.memory import FolderMemory
+from fl_client.round import Context
+from fl_client.tables.settings import FileFormat
+from fl_client.transport import open_jobs
+from fl_shared.allocator import keep_freed_memory
+from fl_shared.console import JsonLogs, new_app, run_command, start_logging
+from fl_shared.errors import ConfigError, FedlaneError, require
+from fl_shared.messages import Brief
+from fl_shared.settings import parse, unknown
+
+app = new_app("Train at this site for a fedlane server. With no command, it runs the daemon.")
+
+Config = Annotated[Path, Option(help="The site's client.toml.")]
+Device = Annotated[str | None, Option(envvar="FL_DEVICE", help="cpu, cuda:N, mps or auto.")]
+JobName = Annotated[str, Argument(metavar="JOB")]
+CONFIG = Path("client.toml")
+
+
+@app.callback(invoke_without_command=True, no_args_is_help=False)
+def daemon(
+    context: typer.Context,
+    config: Config = CONFIG,
+    device: Device = None,
+    once: Annotated[bool, Option("--once", help="Exit when the job ends.")] = False,
+    json_logs: JsonLogs = False,
+) -> None:
+    start_logging(json_logs)
+    if command := context.invoked_subcommand:
+        # Options before the command count as if they stood after it.
+        given = {"config": config} if config != CONFIG else {}
+        context.default_map = {command: given | {"device": device}}
+        return
+    settings, root = read_config(config)
+    keep_freed_memory()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        ending = Daemon(settings, root, parse_device(device or settings.device), once).run()
+    except KeyboardInterrupt:
+        if once:
+            raise FedlaneError("stopped before the job ended; the same command resumes") from None
+        return
+    if ending.state != "finished":
+        raise FedlaneError(f"job {ending.name} {ending.state}: {ending.reason or 'by request'}")
+
+
+@app.command()
+def devices() -> None:
+    """Show what this machine offers, and why not more."""
+    print(describe_devices())
+
+
+@app.command()
+def check(config: Config = CONFIG, device: Device = None) -> None:
+    """Try the task with no server."""
+    from fl_client.check import check_task
+
+    settings, root = read_config(config)
+    if settings.task.factory is None:
+        raise ConfigError("a table's model comes from a job; try one with rounds = 0 to check it")
+    context = Context(settings.name, parse_device(device or settings.device), root)
+    task = build_task(load_factory(settings.task.factory, root), context, settings.task.args, 0)
+    if settings.privacy:
+        task.count_private_examples()
+    for line in check_task(task):
+        print(line)
+
+
+@app.command()
+def jobs(config: Config = CONFIG) -> None:
+    """List the jobs that are open to this site, with their settings."""
+    memory, briefs = _open_jobs(config)
+    for brief in briefs.values():
+        print(f"{brief.job.name}: {decision_on(memory, brief)}\n{_settings_of(brief)}")
+    if not briefs:
+        print("No job is open to this site.")
+
+
+@app.command()
+def approve(job: JobName, config: Config = CONFIG) -> None:
+    """Let this site run a job, with the settings that it has now."""
+    _decide(config, job, "approved")
+
+
+@app.command()
+def decline(job: JobName, config: Config = CONFIG) -> None:
+    """Keep this site out of a job."""
+    _decide(config, job, "declined")
+
+
+@app.command()
+def predict(
+    export: Annotated[Path, Argument(help="The folder of an exported table model.")],
+    table: Path,
+    out: Annotated[Path, Option(help="The file to write: .csv, .tsv, .xlsx or .parquet.")],
+    config: Annotated[Path | None, Option(help="Read it as this site reads its table.")] = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    device: Device = None,
+) -> None:
+    """Score a table with an exported model."""
+    own = read_config(config)[0].task.table if config else None
+    values = own.model_dump(include=set(FileFormat.model_fields)) if own else {}
+    given = {"separator": separator, "decimal": decimal, "encoding": encoding, "sheet": sheet}
+    form = parse(FileFormat, values | {k: v for k, v in given.items() if v}, "options")
+    scoring = require("fl_client.tables.predict", "tables")
+    rows = scoring.predict(export, table, out, form, parse_device(device or "cpu"))
+    print(f"Wrote {rows} rows to {out}.")
+
+
+def _open_jobs(config: Path) -> tuple[FolderMemory, dict[str, Brief]]:
+    settings, root = read_config(config)
+    briefs = open_jobs(settings.link(root), settings.name, settings.task.name)
+    return FolderMemory(settings.state_folder(root)), {brief.job.name: brief for brief in briefs}
+
+
+def _decide(config: Path, job: str, decision: Decision) -> None:
+    memory, briefs = _open_jobs(config)
+    if job not in briefs:
+        raise ConfigError(unknown("job", job, briefs) if briefs else "no job is open to this site")
+    decide(memory, briefs[job], decision)
+    print(f"{job}: {decision}\n{_settings_of(briefs[job])}")
+
+
+def _settings_of(brief: Brief) -> str:
+    settings = brief.job.as_written()
+    return "\n".join(f"  {key} = {json.dumps(settings[key])}" for key in settings if key != "name")
+
+
+def main() -> None:
+    run_command(app)

@@ -1,0 +1,91 @@
+"""The settings of `client.toml`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fl_client.tables.settings import TableConfig
+from fl_shared.files import file_name_for
+from fl_shared.link import Link, read_token
+from fl_shared.settings import Count, Name, Positive, Settings, parse, read_toml
+
+PathText = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+class TaskConfig(Settings):
+    name: Name = "default"
+    factory: str | None = None
+    args: dict[str, Any] = Field(default={})
+    table: TableConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if (self.factory is None) == (self.table is None):
+            raise ValueError('set either factory = "task.py:make_task" or table = { path = ... }')
+        return self
+
+
+class Privacy(Settings):
+    epsilon: Positive
+    epsilon_per_job: Positive | None = None
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    max_grad_norm: Positive = 1.0
+    release: list[Literal["losses", "metrics", "statistics"]] = Field(default=[])
+
+
+class Caps(Settings):
+    """The most that a job may ask of this site."""
+
+    rounds: Count | None = None
+    epochs: Count | None = None
+    steps: Count | None = None
+    batch_size: Count | None = None
+
+
+class SecureDemand(Settings):
+    min_peers: Annotated[int, Field(ge=1, strict=True)] = 2
+    """Other sites, whose updates must be in any sum that holds this site's."""
+
+
+class SiteConfig(Settings):
+    """What a site is, apart from how it reaches a server. The simulator needs no more."""
+
+    device: str = "auto"
+    compute_on_cpu: bool = False
+    histograms: bool = True
+    plugins: list[Name] = Field(default=[])
+    task: TaskConfig
+    privacy: Privacy | None = None
+    secure: SecureDemand | None = None
+    limits: Caps = Caps()
+
+
+class ClientConfig(SiteConfig):
+    server: str
+    name: Name
+    token_file: PathText | None = None
+    ca_file: PathText | None = None
+    proxy: str | None = None
+    allow_insecure: bool = False
+    state_dir: PathText | None = None
+    export_dir: PathText | None = None
+    approve: Literal["auto", "manual"] = "auto"
+
+    def state_folder(self, root: Path) -> Path:
+        """By default each name has its own, so that several configs can share a folder."""
+        return root / (self.state_dir or Path("state", file_name_for(self.name)))
+
+    def link(self, root: Path) -> Link:
+        return Link(
+            self.server,
+            read_token(root / self.token_file) if self.token_file else None,
+            ca_file=root / self.ca_file if self.ca_file else None,
+            proxy=self.proxy,
+            allow_insecure=self.allow_insecure,
+        )
+
+
+def read_config(path: Path) -> tuple[ClientConfig, Path]:
+    """The settings, and the folder that their paths are relative to."""
+    return parse(ClientConfig, read_toml(path), str(path)), path.absolute().parent

@@ -1,0 +1,247 @@
+"""The life of a site's process: join, ask for work, do it, and stay for the next job."""
+
+import _thread
+import logging
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from fl_client.config import ClientConfig
+from fl_client.consent import check_terms, decision_on
+from fl_client.downloads import Downloads
+from fl_client.memory import FolderMemory
+from fl_client.round import Context
+from fl_client.site import Misfit, Site
+from fl_client.source import open_source
+from fl_client.step import Inputs
+from fl_client.transport import GONE, REPLACED, Transport
+from fl_shared.console import format_figures
+from fl_shared.errors import (
+    ConfigError,
+    DataError,
+    DeviceError,
+    FedlaneError,
+    ProtocolError,
+    TaskError,
+)
+from fl_shared.export import MODEL_FILE, write_plan_beside
+from fl_shared.files import claim_folder, file_name_for, is_claimed, write_file
+from fl_shared.frames import Frame
+from fl_shared.link import Refused
+from fl_shared.messages import Assignment, Brief, Ending, Join, Poll, Pulse
+from fl_shared.metrics import to_figures
+from fl_shared.plugins import load_plugins
+
+log = logging.getLogger(__name__)
+
+FOLLOWING = "following"
+SHUT_OUT = (401, 403, REPLACED)
+HANDOVER_SECONDS = 20
+
+
+class Daemon:
+    def __init__(self, config: ClientConfig, root: Path, device: str, once: bool = False) -> None:
+        self.config, self.root, self.once = config, root, once
+        self.transport = Transport(config.link(root), config.name, self._introduce)
+        self.memory = FolderMemory(config.state_folder(root))
+        context = Context(config.name, device, root)
+        source, own = (
+            open_source(config.task, context),
+            load_plugins("fedlane.transforms", config.plugins),
+        )
+        self.traits = source.traits(context, private=config.privacy is not None)
+        self.site = Site(config, context, source, self.memory, own)
+        self._brief: Brief | None = None
+        self._downloads: Downloads | None = None
+        self._unapproved: Brief | None = None
+        self._has_trained = False
+        self._shut_out: Refused | None = None
+
+    def run(self) -> Ending:
+        """Returns only with `once`, when the site's job has ended."""
+        folder = self.memory.folder
+        if is_claimed(folder):
+            self.transport.join()  # which tells the site's old self to go
+        lock = claim_folder(folder, "client", HANDOVER_SECONDS)
+        stopped = threading.Event()
+        try:
+            log.info(
+                "%s on %s, dialling %s",
+                self.traits.framework,
+                self.traits.device,
+                self.transport.link.url,
+            )
+            self.transport.join()
+            log.info(
+                "joined as %s; waiting for a job with task %r",
+                self.config.name,
+                self.config.task.name,
+            )
+            threading.Thread(target=self._beat, args=(stopped,), daemon=True).start()
+            return self._work()
+        except KeyboardInterrupt:
+            if self._shut_out:
+                raise self._shut_out from None
+            raise
+        finally:
+            stopped.set()
+            self.transport.leave()
+            lock.release()
+
+    def _work(self) -> Ending:
+        following = remembered = self.memory.get(FOLLOWING, b"").decode() or None
+        while True:
+            work = self.transport.poll(Poll(**dict(self._pulse()), following=following))
+            if ending := work.ending:
+                self._close(ending)
+                # A job that ended while the site was down gives way to one that is open now.
+                if self.once and not (work.job and ending.job == remembered):
+                    del self.memory[FOLLOWING]
+                    return ending
+            if work.job != following:
+                following, remembered = work.job, None
+                with suppress(FedlaneError):  # on a full disk, a stateless site can still train
+                    self.memory[FOLLOWING] = (following or "").encode()
+            elif following == remembered:
+                remembered = None
+            if work.assignment:
+                self._attend(work.assignment)
+
+    def _attend(self, assignment: Assignment) -> None:
+        try:
+            frame = self._answer(assignment)
+            self.transport.upload(assignment.exchange, frame)
+        except Refused as refusal:
+            if refusal.status in SHUT_OUT:
+                raise
+            log.warning("round %d: the server refused: %s", assignment.round, refusal)
+            if refusal.status != GONE:
+                self.site.drop_update()
+                self.transport.excuse(assignment.exchange, self.site.excuse_for(refusal))
+        except Exception as error:
+            self._fail(assignment, error)
+        else:
+            self._report(assignment, frame)
+
+    def _answer(self, assignment: Assignment) -> Frame:
+        brief = self._brief_of(assignment.job)
+        self._check_approval(brief)
+        check_terms(self.config, brief.job)
+        started, inputs = time.perf_counter(), Inputs()
+        if assignment.kind in ("train", "evaluate"):
+            if not (self._downloads and assignment.model):
+                raise ProtocolError("the server asks for work on a job that has no model")
+            inputs = self._downloads.inputs(assignment.model, assignment.patch, assignment.control)
+        return self.site.answer(brief, assignment, inputs, time.perf_counter() - started)
+
+    def _fail(self, assignment: Assignment, error: Exception) -> None:
+        excuse = self.site.excuse_for(error)
+        self.transport.excuse(assignment.exchange, excuse)
+        # A site that has yet to train is most likely set up wrongly, and someone is watching.
+        is_setup = isinstance(error, Misfit | ConfigError | DataError)
+        if isinstance(error, DeviceError) or (is_setup and (self.once or not self._has_trained)):
+            raise error
+        if isinstance(error, FedlaneError):
+            log.error("%s: %s", "declined the job" if excuse.lasting else "failed", error)
+        else:
+            log.error("round %d: %s", assignment.round, excuse.reason, exc_info=error)
+
+    def _report(self, assignment: Assignment, frame: Frame) -> None:
+        assert self._brief
+        job, told = self._brief.job, frame.contribution
+        heading = f"{job.name}: round {assignment.round}/{job.rounds}"
+        if assignment.kind == "train":
+            self._has_trained = True
+            spent = f", epsilon {self.site.ledger.spent:.3g}" if self.site.ledger else ""
+            log.info(
+                "%s, trained on %d examples, sent %.3g MB%s",
+                heading,
+                told.examples,
+                frame.size / 1e6,
+                spent,
+            )
+        elif assignment.kind == "evaluate" and frame.arrays and not job.aggregate.secure:
+            log.info(
+                "%s, here %s",
+                heading,
+                format_figures(to_figures(job.evaluate.metrics, frame.arrays)),
+            )
+
+    def _brief_of(self, job: str) -> Brief:
+        if self._brief is None or self._brief.id != job or self._brief.layout is None:
+            self._brief = self._downloads = None
+            brief = self.transport.brief(job)
+            if brief.id != job or brief.job.task != self.config.task.name:
+                raise ProtocolError("the server sent another job than the one it assigned")
+            self._brief = brief
+            self._downloads = Downloads(self.transport, brief) if brief.layout else None
+        return self._brief
+
+    def _check_approval(self, brief: Brief) -> None:
+        decision = decision_on(self.memory, brief)
+        if decision == "approved" or (decision == "undecided" and self.config.approve == "auto"):
+            return
+        self._unapproved = brief
+        if decision == "declined":
+            raise TaskError("someone at this site has declined the job")
+        raise TaskError(
+            f"the job awaits approval; at the site, run: fl-client approve {brief.job.name}"
+        )
+
+    def _close(self, ending: Ending) -> None:
+        log.info("%s: %s", ending.name, ": ".join(filter(None, [ending.state, ending.reason])))
+        if self.config.export_dir and ending.state == "finished":
+            try:
+                self._export(ending, self.root / self.config.export_dir)
+            except (FedlaneError, OSError) as error:
+                log.error("%s: cannot keep the model: %s", ending.name, error)
+        is_personal = self._brief is None or self._brief.job.train.personal
+        self.site.close_job(ending.job, keep_round=ending.counted if is_personal else None)
+        self._brief = self._downloads = self._unapproved = None
+
+    def _export(self, ending: Ending, folder: Path) -> None:
+        brief = self._brief_of(ending.job)
+        self._check_approval(brief)
+        if self._downloads and ending.model:
+            path = folder / file_name_for(ending.name) / MODEL_FILE
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_file(
+                path, self.site.own_model(brief, ending, self._downloads.inputs(ending.model))
+            )
+            write_plan_beside(path)
+            log.info("%s: kept the model in %s", ending.name, path)
+
+    def _beat(self, stopped: threading.Event) -> None:
+        """Heartbeats do not wait for training."""
+        while self.transport.welcome and not stopped.wait(self.transport.welcome.heartbeat):
+            try:
+                if self._unapproved and decision_on(self.memory, self._unapproved) == "approved":
+                    self.transport.renew(self.transport.welcome)  # the server then asks anew
+                    self._unapproved = None
+                self.transport.heartbeat()
+            except Refused as refusal:
+                if refusal.status in SHUT_OUT and not stopped.is_set():
+                    self._shut_out = refusal
+                    return _thread.interrupt_main()
+            except FedlaneError:
+                pass  # the main thread meets the same fault, and reports it
+        return None
+
+    def _pulse(self) -> Pulse:
+        learner, ledger = self.site.learner, self.site.ledger
+        return Pulse(
+            device=learner.task.device if learner else self.traits.device,
+            peak_memory=learner.task.peak_memory() if learner else None,
+            epsilon=ledger.spent if ledger else None,
+            epsilon_limit=ledger.rule.epsilon if ledger else None,
+        )
+
+    def _introduce(self) -> Join:
+        return Join(
+            **dict(self._pulse()),
+            name=self.config.name,
+            task=self.config.task.name,
+            framework=self.traits.framework,
+            evaluates=self.traits.evaluates and self.site.releases("losses", "metrics"),
+        )

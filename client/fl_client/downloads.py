@@ -1,0 +1,82 @@
+"""The server's files that a site holds. Each is fetched once, into memory that is reused."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fl_client.step import Inputs
+from fl_client.transport import Transport
+from fl_shared import limits
+from fl_shared.contents import check_table, control_of
+from fl_shared.errors import ProtocolError, StorageError
+from fl_shared.frames import checksum
+from fl_shared.layout import Arrays, Spec
+from fl_shared.messages import Brief, File, Patch
+from fl_shared.patches import patched
+from fl_shared.tensorfile import views
+
+
+class Downloads:
+    def __init__(self, transport: Transport, brief: Brief) -> None:
+        assert brief.layout
+        self.brief, self.layout = brief, brief.layout
+        trainable, codec = self.layout.trainable, brief.job.aggregate.download_codec
+        parts = [part for tensor in trainable for part in codec.parts(tensor)]
+        self._model = _Held(transport, brief.id, self.layout.travelling)
+        self._control = _Held(transport, brief.id, list(map(control_of, trainable)))
+        self._resident = _Held(transport, brief.id, self.layout.resident)
+        self._patch = _Held(transport, brief.id, parts, self.layout.buffers)
+
+    def inputs(
+        self, model: File, patch: Patch | None = None, control: File | None = None
+    ) -> Inputs:
+        if patch and patch.base == self._model.digest != model.digest:
+            self._apply(self._patch.get(patch), model)
+        resident = self._resident.get(self.brief.resident)
+        return Inputs(self._model.get(model), self._control.get(control), resident)
+
+    def _apply(self, patch: Arrays, model: File) -> None:
+        """If the result had another hash than the version, the version would be fetched whole."""
+        held, codec = self._model, self.brief.job.aggregate.download_codec
+        held.digest = None
+        for tensor in self.layout.travelling:
+            held.arrays[tensor.name][...] = patched(tensor, held.arrays[tensor.name], patch, codec)
+        held.digest = checksum([held.buffer.data])
+
+
+class _Held:
+    def __init__(
+        self,
+        transport: Transport,
+        job: str,
+        required: Sequence[Spec],
+        optional: Sequence[Spec] = (),
+    ) -> None:
+        self.transport, self.job = transport, job
+        self.required, self.optional = required, optional
+        self.buffer = np.empty(0, np.uint8)
+        self.arrays: dict[str, np.ndarray] = {}
+        self.digest: str | None = None
+
+    def get(self, file: File | None) -> Arrays:
+        if file is None:
+            return {}
+        if file.digest != self.digest:
+            self.digest, self.arrays = None, {}
+            if file.size != len(self.buffer):
+                self._allocate(file.size)
+            self.transport.download(self.job, file, self.buffer)
+            try:
+                self.arrays = views(self.buffer)
+            except StorageError:
+                raise ProtocolError(f"the server's file {file.digest} is no model") from None
+            found = {name: Spec.of(name, array) for name, array in self.arrays.items()}
+            check_table(found, self.required, self.optional)
+            self.digest = file.digest
+        return self.arrays
+
+    def _allocate(self, size: int) -> None:
+        most = sum(spec.nbytes for spec in (*self.required, *self.optional)) + limits.MESSAGE_BYTES
+        if size > most:
+            raise ProtocolError(f"the server offers {size} bytes, more than the job's model has")
+        self.buffer = np.empty(size, np.uint8)

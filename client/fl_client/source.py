@@ -1,0 +1,70 @@
+"""Where a site's tasks come from: its factory, or its table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from fl_client.config import TaskConfig
+from fl_client.factory import Factory, build_task, load_factory
+from fl_client.round import Context
+from fl_client.task import Task
+from fl_shared.errors import TaskError, require
+from fl_shared.job import Job
+from fl_shared.messages import Brief
+
+
+@dataclass(frozen=True)
+class Traits:
+    framework: str
+    device: str
+    evaluates: bool
+
+
+class Source(Protocol):
+    def traits(self, context: Context, private: bool) -> Traits:
+        """Try the source before any job, so that a fault shows while someone is watching."""
+
+    def task(self, context: Context, brief: Brief) -> Task: ...
+
+    def statistics(self, job: Job, payload: dict[str, Any], released: bool) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class FromFactory:
+    factory: Factory
+    args: Mapping[str, Any]
+
+    def traits(self, context: Context, private: bool) -> Traits:
+        task = build_task(self.factory, context, self.args, seed=0)
+        if private:
+            task.count_private_examples()
+        return Traits(task.framework, task.device, task.can_evaluate())
+
+    def task(self, context: Context, brief: Brief) -> Task:
+        return build_task(self.factory, context, self.args, brief.job.seed)
+
+    def statistics(self, job: Job, payload: dict[str, Any], released: bool) -> dict[str, Any]:
+        raise TaskError("this site has a factory and no table; give the table job another task")
+
+
+@dataclass(frozen=True)
+class FromTable:
+    table: Any
+
+    def traits(self, context: Context, private: bool) -> Traits:
+        return Traits("torch", self.table.resolve_device(context.device), self.table.evaluates)
+
+    def task(self, context: Context, brief: Brief) -> Task:
+        arguments = {"job": brief.job, "plan": brief.plan}
+        return build_task(self.table.make_task, context, arguments, brief.job.seed)
+
+    def statistics(self, job: Job, payload: dict[str, Any], released: bool) -> dict[str, Any]:
+        return self.table.statistics(job, payload, released)
+
+
+def open_source(config: TaskConfig, context: Context) -> Source:
+    if config.factory:
+        return FromFactory(load_factory(config.factory, context.root), config.args)
+    return FromTable(
+        require("fl_client.tables.source", "tables").TableSource(config.table, context.root)
+    )

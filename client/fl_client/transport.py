@@ -1,0 +1,178 @@
+"""The site's side of the protocol. Every request is repeated until the server has answered it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import numpy as np
+import tenacity
+
+from fl_shared import limits
+from fl_shared.errors import ConfigError, ProtocolError
+from fl_shared.frames import Frame, checksum
+from fl_shared.link import BLOCK, Link, Refused, Unreachable
+from fl_shared.messages import (
+    MEDIA_TYPE,
+    SESSION_HEADER,
+    SITE_HEADER,
+    Brief,
+    Briefs,
+    Excuse,
+    File,
+    Join,
+    Message,
+    Poll,
+    Receipt,
+    Welcome,
+    Work,
+    pack,
+    unpack,
+)
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+LARGEST_RANGE, SMALLEST_RANGE = 32 * limits.MIB, 16 * 1024
+UNKNOWN_SESSION, REPLACED, GONE, TOO_LARGE = 428, 409, 410, 413
+
+
+class Transport:
+    def __init__(self, link: Link, name: str, introduce: Callable[[], Join]) -> None:
+        self.link, self.name, self.introduce = link, name, introduce
+        self.welcome: Welcome | None = None
+        self._joining = threading.Lock()
+        self._range = self._ceiling = LARGEST_RANGE
+
+    def join(self) -> None:
+        self._persist(lambda: self.renew(self.welcome))
+
+    def renew(self, outdated: Welcome | None) -> None:
+        """Get a new session, unless the other thread just did."""
+        with self._joining:
+            if self.welcome is outdated:
+                self.welcome = unpack(Welcome, self._call("POST", "/join", self.introduce()))
+
+    def poll(self, poll: Poll) -> Work:
+        def attempt() -> Work:
+            started = time.monotonic()
+            try:
+                return unpack(Work, self._call("POST", "/poll", poll))
+            except Unreachable:
+                if time.monotonic() - started < 1:
+                    raise
+                return Work(job=poll.following)  # a proxy cut the idle link
+
+        return self._persist(attempt)
+
+    def brief(self, job: str) -> Brief:
+        return unpack(Brief, self._persist(lambda: self._call("GET", f"/jobs/{job}")))
+
+    def excuse(self, exchange: str, excuse: Excuse) -> None:
+        self._persist(lambda: self._call("POST", f"/exchanges/{exchange}/excuse", excuse))
+
+    def heartbeat(self) -> None:
+        with suppress(Unreachable):
+            self._in_session(lambda: self._call("POST", "/heartbeat", self.introduce(), timeout=5))
+
+    def leave(self) -> None:
+        if self.welcome:
+            with suppress(Unreachable, ProtocolError, ConfigError):
+                self._call("POST", "/leave", timeout=2)
+
+    def download(self, job: str, file: File, buffer: np.ndarray) -> None:
+        """Read a file into place. A broken transfer goes on from where it stopped."""
+        done = 0
+
+        def attempt() -> None:
+            nonlocal done
+            path = f"/v1/site/jobs/{job}/files/{file.digest}?offset={done}"
+            with self.link.open("GET", path, headers=self._headers()) as reply:
+                while done < file.size:
+                    if not (count := reply.readinto(buffer[done : done + BLOCK].data)):
+                        raise ProtocolError(f"file {file.digest} is shorter than the server said")
+                    done += count
+
+        self._persist(attempt)
+        if checksum([buffer.data]) != file.digest:
+            raise ProtocolError(f"file {file.digest} arrived damaged; check the server's disk")
+
+    def upload(self, exchange: str, frame: Frame) -> None:
+        offset = 0
+        while offset < frame.size:
+            offset = self._persist(partial(self._send_range, exchange, frame, offset))
+
+    def _send_range(self, exchange: str, frame: Frame, start: int) -> int:
+        """Gives the offset at which the server wants the next range."""
+        stop = min(start + self._range, frame.size)
+        pieces = frame.range(start, stop)
+        query = f"offset={start}&size={frame.size}&checksum={checksum(pieces)}"
+        body = b"".join(pieces) if stop - start <= BLOCK else pieces
+        headers = {"Content-Length": str(stop - start)}
+        try:
+            reply = self._call("PUT", f"/exchanges/{exchange}?{query}", body, headers)
+        except Unreachable:
+            # Less is lost the next time, and some proxies hang up where they mean 413.
+            self._range = max((stop - start) // 2, min(self._range, 4 * SMALLEST_RANGE))
+            raise
+        except Refused as refusal:
+            if refusal.status != TOO_LARGE or stop - start <= SMALLEST_RANGE:
+                raise
+            self._range = self._ceiling = max((stop - start) // 2, SMALLEST_RANGE)
+            return start
+        self._range = min(self._range + self._range // 4, self._ceiling)
+        return unpack(Receipt, reply).offset
+
+    def _persist(self, attempt: Callable[[], Result]) -> Result:
+        def complain(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number % 100 == 2 and state.outcome:
+                log.warning("%s; trying again until it works", state.outcome.exception())
+
+        # A certificate that goes wrong after it has worked is no typo, and may come right again.
+        passing = (Unreachable, ConfigError) if self.welcome else Unreachable
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(passing),
+            wait=tenacity.wait_random_exponential(multiplier=0.1, max=4),
+            before_sleep=complain,
+        )
+        return retrying(self._in_session, attempt)
+
+    def _in_session(self, attempt: Callable[[], Result]) -> Result:
+        welcome = self.welcome
+        try:
+            return attempt()
+        except Refused as refusal:
+            with self._joining:
+                was_renewed = refusal.status == REPLACED and self.welcome is not welcome
+            if refusal.status != UNKNOWN_SESSION and not was_renewed:
+                raise
+        self.renew(welcome)
+        raise Unreachable("the session was renewed")
+
+    def _call(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        headers: dict[str, str] | None = None,
+        timeout: float = limits.IDLE_SECONDS,
+    ) -> bytes:
+        data = pack(body) if isinstance(body, Message) else body
+        headers = self._headers() | (headers or {})
+        with self.link.open(method, f"/v1/site{path}", data, headers, timeout) as reply:
+            return reply.read(limits.MESSAGE_BYTES + 1)
+
+    def _headers(self) -> dict[str, str]:
+        session = self.welcome.session if self.welcome else ""
+        return {SITE_HEADER: quote(self.name), SESSION_HEADER: session, "Content-Type": MEDIA_TYPE}
+
+
+def open_jobs(link: Link, name: str, task: str) -> list[Brief]:
+    """The jobs that a site could run. This needs no session, so it disturbs no daemon."""
+    path, headers = f"/v1/site/jobs?task={quote(task)}", {SITE_HEADER: quote(name)}
+    with link.open("GET", path, headers=headers) as reply:
+        return unpack(Briefs, reply.read(limits.MESSAGE_BYTES + 1)).briefs

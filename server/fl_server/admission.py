@@ -1,0 +1,106 @@
+"""What a contribution must be before anything is computed from it."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fl_server.coordinator.exchange import Answer, Exchange
+from fl_server.coordinator.secure import check_secure_answer, largest_secure_answer
+from fl_server.coordinator.tables import check_record
+from fl_shared import limits
+from fl_shared.codecs import PLAIN
+from fl_shared.contents import check_table, required_arrays
+from fl_shared.errors import ProtocolError
+from fl_shared.frames import read_frame
+from fl_shared.layout import DTYPES
+from fl_shared.messages import Brief, Kind
+from fl_shared.tensorfile import ArrayFile
+
+MOST_FIGURES = 256
+LARGEST = {"float32": 1e18, "float64": 1e150}
+"""Magnitudes whose squares and sums still fit the dtype."""
+
+
+def largest_answer(brief: Brief, kind: Kind) -> int:
+    """The most bytes of arrays that an answer of this kind can need."""
+    if _is_masked(brief, kind):
+        return largest_secure_answer(brief, kind)
+    if kind == "train" and brief.layout:
+        arrays = [*required_arrays(brief.job, brief.layout), *brief.layout.buffers]
+        return sum(spec.nbytes for spec in arrays)
+    return {"layout": limits.MODEL_BYTES, "evaluate": limits.SUMS_BYTES}.get(kind, 0)
+
+
+def admit(brief: Brief, exchange: Exchange, site: str, path: Path, size: int) -> Answer:
+    """Check a spooled frame from end to end. Raises a ProtocolError that says what is wrong."""
+    answer = Answer(site, *read_frame(path, size), size)
+    if exchange.kind == "train":
+        _check_examples(brief, answer.contribution.examples)
+    if _is_masked(brief, exchange.kind):
+        check_secure_answer(brief, exchange, answer)
+    elif exchange.kind == "train":
+        _check_update(brief, answer)
+    elif exchange.kind == "evaluate":
+        _check_sums(answer.arrays)
+    elif exchange.kind == "layout":
+        _check_model(brief, answer)
+    else:
+        check_record(brief.job, exchange.payloads[site], answer.contribution.record)
+    return answer
+
+
+def _is_masked(brief: Brief, kind: Kind) -> bool:
+    return brief.job.aggregate.secure and kind not in ("layout", "statistics")
+
+
+def _check_examples(brief: Brief, examples: int) -> None:
+    most = brief.job.aggregate.max_examples or limits.EXAMPLES
+    if not 1 <= examples <= most:
+        raise ProtocolError(f"it claims {examples} examples, and this job takes 1 to {most}")
+
+
+def _check_update(brief: Brief, answer: Answer) -> None:
+    job, layout, arrays = brief.job, brief.layout, answer.arrays
+    assert layout
+    check_table(arrays.specs, required_arrays(job, layout), layout.buffers)
+    if job.privacy and (changed := [t.name for t in layout.buffers if t.name in arrays]):
+        raise ProtocolError(
+            f"buffer {changed[0]!r} changed, which central privacy cannot hide;"
+            " use GroupNorm for BatchNorm, or list the layer under personal"
+        )
+    answer.peak = max((peak_of(arrays, name) for name in arrays), default=0)
+    if (codec := job.aggregate.codec) is not PLAIN:
+        for tensor in layout.trainable:
+            codec.check(arrays, tensor)
+
+
+def _check_sums(arrays: ArrayFile) -> None:
+    if len(arrays) > MOST_FIGURES or any(s.dtype != "float64" for s in arrays.specs.values()):
+        raise ProtocolError(f"an evaluation is at most {MOST_FIGURES} arrays of float64 sums")
+    for name in arrays:
+        peak_of(arrays, name)
+
+
+def _check_model(brief: Brief, answer: Answer) -> None:
+    if (layout := answer.contribution.layout) is None:
+        raise ProtocolError("the first model came without a layout")
+    if brief.job.init is None:
+        check_table(answer.arrays.specs, layout.travelling + layout.resident)
+        for tensor in layout.trainable:
+            peak_of(answer.arrays, tensor.name)
+
+
+def peak_of(arrays: ArrayFile, name: str) -> float:
+    """A float array's largest magnitude. It must be finite, and leave room for arithmetic."""
+    spec, peak = arrays.specs[name], 0.0
+    for block in arrays.blocks(name, limits.MIB // 2) if spec.is_float else ():
+        wide = block.astype(DTYPES[spec.wide_dtype], copy=False)
+        largest = float(np.maximum(wide.max(), -wide.min()))
+        if not largest <= LARGEST[spec.wide_dtype]:
+            found = "NaN" if np.isnan(largest) else "infinity" if np.isinf(largest) else None
+            raise ProtocolError(
+                f"{name!r} holds {found or 'a value so large that sums would overflow'};"
+                " check the data, or lower the learning rate"
+            )
+        peak = max(peak, largest)
+    return peak

@@ -1,0 +1,83 @@
+"""A job's rule and server transforms, and the combinations of settings that cannot work."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fl_server.aggregation.private import NoisyMean
+from fl_server.aggregation.rules import RULES, Rule, build_rule
+from fl_server.coordinator.secure import check_secure_job
+from fl_server.coordinator.stopping import epsilon_after
+from fl_shared.errors import ConfigError
+from fl_shared.job import Job
+from fl_shared.plugins import installed, load_plugins
+from fl_shared.transforms import TRANSFORMS, Chain, build_chain
+
+
+@dataclass(frozen=True)
+class Own:
+    """A user's functions, by the names that a job calls them."""
+
+    rules: Mapping[str, Any] = field(default_factory=dict)
+    transforms: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    rule: Rule
+    chain: Chain
+
+
+def build_algorithm(job: Job, own: Own) -> Algorithm:
+    """Raises a ConfigError for a job that cannot work."""
+    settings = job.aggregate
+    rules = _plugins("fedlane.rules", {settings.rule.name} - RULES.keys())
+    names = {transform.name for transform in settings.transforms}
+    transforms = _plugins("fedlane.transforms", names - TRANSFORMS.keys())
+    rule = build_rule(settings.rule, {**rules, **own.rules})
+    if conflict := next(_conflicts(job, rule), None):
+        raise ConfigError(conflict)
+    if settings.secure:
+        check_secure_job(job)
+    if job.privacy:
+        rule = NoisyMean(privacy=job.privacy, population=job.clients.to_start)
+    return Algorithm(rule, build_chain(settings.transforms, {**transforms, **own.transforms}))
+
+
+def _plugins(group: str, names: set[str]) -> dict[str, Any]:
+    return load_plugins(group, names.intersection(installed(group))) if names else {}
+
+
+def _conflicts(job: Job, rule: Rule) -> Iterator[str]:
+    settings, clients = job.aggregate, job.clients
+    used = {
+        "secure": settings.secure,
+        "[privacy]": job.privacy,
+        "buffer": settings.buffer,
+        "scaffold": job.train.scaffold,
+        "compression": settings.compression,
+        "per_round": clients.per_round,
+        "keep_optimizer": job.train.keep_optimizer,
+        (other_rule := f"rule {settings.rule.name}"): rule.name != "mean",
+    }
+    for first, second, why in (
+        ("secure", other_rule, "the rule has to see single updates"),
+        ("secure", "[privacy]", "the server has to see an update to clip it"),
+        ("secure", "compression", "masked values cannot be compressed"),
+        ("secure", "buffer", "masks are agreed within one cohort"),
+        ("[privacy]", other_rule, "the noise is scaled for a sum"),
+        ("[privacy]", "buffer", "the accountant needs a random cohort"),
+        ("[privacy]", "per_round", "its cohort is drawn by privacy.sample_rate"),
+        ("[privacy]", "scaffold", "control variates would leave with no noise"),
+        ("scaffold", "buffer", "control variates assume one base version a round"),
+        ("scaffold", other_rule, "control variates are averaged, wild ones too"),
+    ):
+        if used[first] and used[second]:
+            yield f"{first} cannot be used with {second}, because {why}; remove one"
+    updates = settings.buffer.size if settings.buffer else clients.quorum
+    if updates < rule.least_updates:
+        yield f"{other_rule} needs {rule.least_updates} updates a round, not {updates}; raise min"
+    if settings.buffer and updates > clients.to_start:
+        yield f"a buffer of {updates} needs as many sites; raise min, or lower the buffer's size"
+    if job.privacy and (first_round := epsilon_after(job, 1) or 0) > job.privacy.epsilon:
+        yield f"one round costs epsilon {first_round:.3g}; raise noise_multiplier or epsilon"

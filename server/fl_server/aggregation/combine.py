@@ -1,0 +1,162 @@
+"""The next version: the rule, then the server's transforms, then one cast."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fl_server.aggregation.algorithm import Algorithm
+from fl_server.aggregation.rules import Combiner, weighted_mean
+from fl_server.aggregation.unmasking import unmasked_mean
+from fl_server.aggregation.updates import Decoded, Update
+from fl_server.coordinator.actions import Combine, Overflow
+from fl_server.coordinator.exchange import Answer
+from fl_server.coordinator.records import Progress, Version
+from fl_server.shelf import Shelf
+from fl_shared.codecs import PLAIN
+from fl_shared.contents import control_of
+from fl_shared.job import Job
+from fl_shared.layout import DTYPES, Arrays, Layout, Tensor, prefixed
+from fl_shared.messages import File, Patch
+from fl_shared.patches import add_step, patched
+from fl_shared.seeds import seeded_generator
+from fl_shared.tensorfile import serialize, stream
+from fl_shared.transforms import Step
+from fl_shared.vector import Vector
+
+
+class Combination:
+    """One round's arithmetic. It holds one tensor at a time, unless a transform needs them all."""
+
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        algorithm: Algorithm,
+        progress: Progress,
+        shelf: Shelf,
+        action: Combine,
+    ) -> None:
+        assert progress.version
+        self.job, self.layout, self.algorithm = job, layout, algorithm
+        self.progress, self.old, self.shelf, self.action = progress, progress.version, shelf, action
+        self.answers = action.gathered.answers
+        self.base = shelf.open(self.old.model)
+        self.old_state: Arrays = shelf.open(self.old.state) if self.old.state else {}
+        self.state: dict[str, np.ndarray] = {}
+        self.patch: dict[str, np.ndarray] = {}
+        self.rng = seeded_generator(job.seed, "server", progress.round + 1)
+
+        changed = [t for t in layout.buffers if any(t.name in a.arrays for a in self.answers)]
+        self.moving = {tensor.name: tensor for tensor in layout.trainable + changed}
+        self.controls = {c.name: c for c in map(control_of, layout.trainable)}
+
+    def write(self) -> Version:
+        gathered = self.action.gathered
+        if gathered.unmasking:
+            combine = combine_controls = unmasked_mean(gathered, self.base)
+        else:
+            updates = [self._update(answer) for answer in self.answers]
+            combine = self.algorithm.rule.over(updates, list(self.moving.values()))
+            combine_controls = self._mean_control
+        with np.errstate(all="ignore"):
+            model = self.shelf.add(stream(self.layout.travelling, self._tensors(combine)))
+        version = Version(model=model)
+        if self.state:
+            version.state = self.shelf.add(serialize(self.state))
+        if self.patch:
+            patch = self.shelf.add(serialize(self.patch))
+            version.patch = Patch(**dict(patch), base=self.old.model.digest)
+        if self.job.train.scaffold:
+            version.control, version.control_weight = self._next_control(combine_controls)
+        return version
+
+    def _update(self, answer: Answer) -> Update:
+        settings, examples = self.job.aggregate, answer.contribution.examples
+        staleness = self.progress.round + 1 - answer.round
+        scale = (1 + staleness) ** -settings.buffer.staleness_exponent if settings.buffer else 1
+        arrays = Decoded(answer.arrays, self.base, self.moving, settings.codec, scale)
+        return Update(answer.site, examples, settings.weight_of(examples), arrays)
+
+    def _tensors(self, combine: Combiner) -> Iterator[np.ndarray]:
+        steps = self._steps(combine)
+        for tensor in self.layout.travelling:
+            if tensor.role == "trainable":
+                yield _finite(tensor.name, self._advance(tensor, next(steps)))
+            elif tensor.name in self.moving:
+                yield self._buffer(tensor, combine(tensor))
+            else:
+                yield self.base[tensor.name]
+
+    def _steps(self, combine: Combiner) -> Iterator[np.ndarray]:
+        """What to add to each trainable tensor."""
+        chain, trainable = self.algorithm.chain, self.layout.trainable
+        if not chain:
+            yield from map(combine, trainable)
+            return
+        for group in [[tensor] for tensor in trainable] if chain.elementwise else [trainable]:
+            yield from self._transformed(group, combine)
+
+    def _transformed(self, group: Sequence[Tensor], combine: Combiner) -> Iterator[np.ndarray]:
+        chain = self.algorithm.chain
+        gradient = Vector({t.name: np.negative(combine(t)).reshape(t.shape) for t in group})
+        weights = Vector({t.name: self.base[t.name] for t in group}).widened()
+        step = Step(weights=weights, start=weights, round=self.progress.round + 1, rng=self.rng)
+        gradient, state = chain.apply(gradient, chain.load(self.old_state, weights), step)
+        self.state |= {key: _finite(key, array) for key, array in chain.dump(state).items()}
+        return (np.negative(np.ravel(gradient[tensor.name])) for tensor in group)
+
+    def _advance(self, tensor: Tensor, step: np.ndarray) -> np.ndarray:
+        """With compressed downloads, the version is what sites decode, and we keep the rest."""
+        base, codec = self.base[tensor.name], self.job.aggregate.download_codec
+        if codec is PLAIN:
+            return add_step(tensor, base, step)
+        step = step.reshape(tensor.shape) + self.old_state.get(f"remainder/{tensor.name}", 0)
+        self.patch |= codec.encode(Vector({tensor.name: np.asarray(step)})).to_numpy()
+        new = patched(tensor, base, self.patch, codec)
+        remainder = np.asarray(step - (new.astype(step.dtype) - base.astype(step.dtype)))
+        self.state |= prefixed("remainder", {tensor.name: remainder})
+        return new
+
+    def _buffer(self, tensor: Tensor, values: np.ndarray) -> np.ndarray:
+        if not tensor.is_float and values.dtype.kind == "f":
+            values = np.rint(values)
+        values = values.astype(DTYPES[tensor.dtype], copy=False).reshape(tensor.shape)
+        if self.job.aggregate.download_compression:
+            self.patch[tensor.name] = values
+        unchanged = values == self.base[tensor.name]  # such as the -inf of a mask
+        _finite(tensor.name, values[~unchanged])
+        return values
+
+    def _mean_control(self, control: Tensor) -> np.ndarray:
+        weights = [self.job.aggregate.weight_of(a.contribution.examples) for a in self.answers]
+        updates = [
+            Update(a.site, 0, 0, Decoded(a.arrays, self.base, self.controls, PLAIN))
+            for a in self.answers
+        ]
+        return weighted_mean(updates, weights, control)
+
+    def _next_control(self, combine: Combiner) -> tuple[File, float]:
+        """SCAFFOLD's c stays the weighted mean of every site's own, which starts at zero.
+
+        With equal weights that is c += |S| / N * mean(change), as in Karimireddy et al. 2020.
+        """
+        weigh = self.job.aggregate.weight_of
+        cohort = {answer.site: weigh(answer.contribution.examples) for answer in self.answers}
+        seen = {name: counted.weight for name, counted in self.progress.counted.items()} | cohort
+        total = sum(seen.values()) * max(self.action.population / len(seen), 1)
+        old = self.shelf.open(self.old.control) if self.old.control else None
+
+        def updated(control: Tensor) -> np.ndarray:
+            new = combine(control) * (sum(cohort.values()) / total)
+            if old:
+                new += old.read(control.name) * (self.old.control_weight / total)
+            return _finite(control.name, new.astype(DTYPES[control.dtype], copy=False))
+
+        controls = list(self.controls.values())
+        return self.shelf.add(stream(controls, map(updated, controls))), total
+
+
+def _finite(name: str, array: np.ndarray) -> np.ndarray:
+    if not np.isfinite(array).all():
+        raise Overflow(f"the combined values of {name!r} are not finite")
+    return array

@@ -1,0 +1,42 @@
+"""Central differential privacy: DP-FedAvg with a fixed divisor (McMahan et al. 2018)."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fl_server.aggregation.rules import CACHE_BLOCK, Combiner, Rule, weighted_mean
+from fl_server.aggregation.updates import Update, spans
+from fl_shared.job import CentralPrivacy
+from fl_shared.layout import DTYPES, Tensor
+from fl_shared.seeds import private_generator
+
+
+class NoisyMean(Rule):
+    name = "noisy_mean"
+    privacy: CentralPrivacy
+    population: int
+    """From the job's settings, since the divisor may not depend on who took part."""
+
+    def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
+        clip, rng = self.privacy.clip, private_generator()
+        factors = [clip / max(_norm(update, tensors), clip) for update in updates]
+
+        def combine(tensor: Tensor) -> np.ndarray:
+            total = rng.standard_normal(tensor.size, DTYPES[tensor.wide_dtype])
+            total *= self.privacy.noise_multiplier * clip
+            if updates:
+                total += weighted_mean(updates, factors, tensor) * sum(factors)
+            total /= self.privacy.sample_rate * self.population
+            return total
+
+        return combine
+
+
+def _norm(update: Update, tensors: Sequence[Tensor]) -> float:
+    blocks = (
+        update.arrays.read(tensor.name, start, stop).astype(np.float64)
+        for tensor in tensors
+        for start, stop in spans(tensor, CACHE_BLOCK)
+    )
+    return math.sqrt(sum(block @ block for block in blocks))

@@ -1,0 +1,164 @@
+"""How updates become one. To add a rule, subclass `Rule` and list it in `RULES`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from fl_server.aggregation.updates import Update, spans
+from fl_shared.errors import ConfigError
+from fl_shared.job import Whole
+from fl_shared.layout import DTYPES, Tensor
+from fl_shared.settings import Catalogue, Count, Named, Option
+
+Combiner = Callable[[Tensor], np.ndarray]
+"""Gives one tensor's combined values, flat."""
+
+CACHE_BLOCK = 1 << 17
+"""Elements that are summed at a time: few enough that the running sum stays in the cache."""
+STACK_BUDGET = 1 << 22
+"""Elements in memory where a rule needs the same block of every update at once."""
+
+
+class Rule(Option):
+    def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
+        raise NotImplementedError
+
+    @property
+    def least_updates(self) -> int:
+        return 1
+
+
+class Mean(Rule):
+    """FedAvg (McMahan et al. 2017). Counters and flags take the maximum."""
+
+    name = "mean"
+
+    def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
+        weights = [update.weight for update in updates]
+
+        def combine(tensor: Tensor) -> np.ndarray:
+            if tensor.is_float:
+                return weighted_mean(updates, weights, tensor)
+            return _reduce_stacks(updates, tensor, partial(np.max, axis=0))
+
+        return combine
+
+
+class Median(Rule):
+    """The median of each coordinate (Yin et al. 2018)."""
+
+    name = "median"
+
+    def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
+        return partial(_trimmed_mean, updates, (len(updates) - 1) // 2)
+
+
+class TrimmedMean(Rule):
+    """Each coordinate's mean, without the share `trim` at either end (Yin et al. 2018)."""
+
+    name = "trimmed_mean"
+    trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
+
+    def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
+        return partial(_trimmed_mean, updates, int(self.trim * len(updates) + 1e-9))
+
+
+class Krum(Rule):
+    """The mean of the `keep` updates closest to their n - faulty - 2 nearest neighbours.
+
+    Blanchard et al. 2017. `faulty` defaults to the most that the paper's bound allows.
+    """
+
+    name = "krum"
+    faulty: Whole | None = None
+    keep: Count = 1
+
+    @property
+    def least_updates(self) -> int:
+        return max(2 * (self.faulty or 0) + 3, self.keep)
+
+    def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
+        count = len(updates)
+        distances = np.zeros((count, count))
+        for tensor in tensors:
+            for stack in _stacks(updates, tensor) if tensor.role == "trainable" else ():
+                rows = stack.astype(np.float64)
+                squares = np.einsum("ij,ij->i", rows, rows)
+                distances += squares[:, None] + squares - 2 * rows @ rows.T
+        np.fill_diagonal(distances, np.inf)
+        faulty = (count - 3) // 2 if self.faulty is None else self.faulty
+        scores = np.sort(distances)[:, : max(count - faulty - 2, 1)].sum(axis=1)
+        kept = [updates[i] for i in sorted(np.argsort(scores, kind="stable")[: self.keep])]
+        return partial(_trimmed_mean, kept, 0)
+
+
+class OwnRule(Rule):
+    """A user's `rule(updates, **params) -> dict[str, np.ndarray]`."""
+
+    name = "own"
+    function: Callable[..., Mapping[str, np.ndarray]]
+    params: dict[str, Any]
+
+    def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
+        result = self.function(list(updates), **self.params)
+
+        def combine(tensor: Tensor) -> np.ndarray:
+            if tensor.name not in result or np.shape(result[tensor.name]) != tensor.shape:
+                raise ConfigError(
+                    f"the rule gave no array of shape {list(tensor.shape)} for {tensor.name!r};"
+                    " return one for each name in update.arrays"
+                )
+            return np.array(result[tensor.name], DTYPES[tensor.wide_dtype]).reshape(-1)
+
+        return combine
+
+
+RULES = Catalogue[Rule]("rule", Mean, Median, TrimmedMean, Krum)
+
+
+def build_rule(named: Named, own: Mapping[str, Any]) -> Rule:
+    if named.name in own:
+        return OwnRule(function=own[named.name], params=named.params)
+    return RULES.build(named)
+
+
+def weighted_mean(
+    updates: Sequence[Update], weights: Sequence[float], tensor: Tensor
+) -> np.ndarray:
+    # Shares of at most 1 cannot overflow the sum, and equal ones need no multiplication.
+    largest = max(weights)
+    shares = [weight / largest for weight in weights]
+    mean = np.zeros(tensor.size, DTYPES[tensor.wide_dtype])
+    room = np.empty(min(tensor.size, CACHE_BLOCK), mean.dtype)
+    for start, stop in spans(tensor, CACHE_BLOCK):
+        total, out = mean[start:stop], room[: stop - start]
+        for update, share in zip(updates, shares, strict=True):
+            block = update.arrays.read(tensor.name, start, stop, out)
+            total += block if share == 1 else np.multiply(block, share, out=out)
+        total /= sum(shares)
+    return mean
+
+
+def _stacks(updates: Sequence[Update], tensor: Tensor) -> Iterator[np.ndarray]:
+    for start, stop in spans(tensor, max(STACK_BUDGET // len(updates), 1)):
+        yield np.stack([update.arrays.read(tensor.name, start, stop) for update in updates])
+
+
+def _reduce_stacks(
+    updates: Sequence[Update], tensor: Tensor, reduce: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    blocks = [reduce(stack) for stack in _stacks(updates, tensor)]
+    return np.concatenate(blocks) if blocks else np.zeros(0, DTYPES[tensor.wide_dtype])
+
+
+def _trimmed_mean(updates: Sequence[Update], cut: int, tensor: Tensor) -> np.ndarray:
+    def reduce(stack: np.ndarray) -> np.ndarray:
+        stack.sort(axis=0)
+        if not tensor.is_float:
+            return stack[len(stack) // 2].copy()
+        return stack[cut : len(stack) - cut].mean(axis=0)
+
+    return _reduce_stacks(updates, tensor, reduce)

@@ -1,0 +1,117 @@
+"""A small client for the REST routes: submit a job, wait for it, and fetch the model."""
+
+import json
+import time
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from fl_server.jobfile import JobSource, read_job, with_init
+from fl_shared import limits
+from fl_shared.errors import FedlaneError
+from fl_shared.export import MODEL_FILE, write_plan_beside
+from fl_shared.files import write_file
+from fl_shared.link import Link, Unreachable, read_token
+from fl_shared.messages import File
+
+ADDRESS_FILE = "address.json"
+ADMIN_TOKEN_FILE = "admin.token"
+CARD_FILE = "MODEL_CARD.md"
+
+AnyPath = str | PathLike[str]
+
+
+class Federation:
+    """A running server. The methods give the JSON of the routes that they call."""
+
+    def __init__(
+        self,
+        url: str,
+        token_file: AnyPath | None = None,
+        ca_file: AnyPath | None = None,
+        *,
+        allow_insecure: bool = False,
+        _fingerprint: str | None = None,
+    ) -> None:
+        self._link = Link(
+            url,
+            read_token(Path(token_file)) if token_file else None,
+            ca_file=Path(ca_file) if ca_file else None,
+            allow_insecure=allow_insecure,
+            fingerprint=_fingerprint,
+        )
+
+    @classmethod
+    def from_state_dir(cls, state_dir: AnyPath) -> "Federation":
+        """The server that runs on this folder, as its operator."""
+        folder = Path(state_dir)
+        address = json.loads((folder / ADDRESS_FILE).read_bytes())
+        token_file, fingerprint = folder / ADMIN_TOKEN_FILE, address.get("fingerprint")
+        return cls(address["url"], token_file, allow_insecure=True, _fingerprint=fingerprint)
+
+    def submit(self, job: JobSource, name: str | None = None) -> dict[str, Any]:
+        settings = with_init(*read_job(job, name), self._upload)
+        return self._call("POST", "/v1/jobs", settings.as_written())
+
+    def clients(self) -> list[dict[str, Any]]:
+        return self._call("GET", "/v1/clients")
+
+    def jobs(self) -> list[dict[str, Any]]:
+        return self._call("GET", "/v1/jobs")
+
+    def job(self, name: str) -> dict[str, Any]:
+        return self._call("GET", _job_path(name))
+
+    def rounds(self, name: str) -> list[dict[str, Any]]:
+        return self._call("GET", f"{_job_path(name)}/rounds")
+
+    def cancel(self, name: str) -> dict[str, Any]:
+        return self._call("POST", f"{_job_path(name)}/cancel")
+
+    def wait(self, name: str, timeout: float | None = None) -> dict[str, Any]:
+        """Wait until a job has finished, through restarts of the server. Raises if it does not."""
+        started = time.monotonic()
+        while True:
+            try:
+                job = self.job(name)
+            except Unreachable as error:
+                job = {"state": "waiting", "waiting_for": f"the server: {error}"}
+            if job["state"] == "finished":
+                return job
+            if job["state"] not in ("waiting", "running"):
+                raise FedlaneError(f"job {name} {job['state']}: {job['reason'] or 'by request'}")
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise TimeoutError(f"job {name} is still waiting for {job['waiting_for']}")
+            time.sleep(0.2)
+
+    def export(self, name: str, out: AnyPath, version: str | int = "latest") -> Path:
+        """Write the model, its card and any preprocessing into a folder. Gives the model's path."""
+        model, path = Path(out) / MODEL_FILE, _job_path(name)
+        with self._link.open("GET", f"{path}/model?version={quote(str(version))}") as reply:
+            model.parent.mkdir(parents=True, exist_ok=True)
+            write_file(model, reply.stream(limits.MIB))
+            number = quote(reply.headers["Fedlane-Round"])
+        with self._link.open("GET", f"{path}/card?version={number}") as reply:
+            write_file(model.with_name(CARD_FILE), [reply.read()])
+        write_plan_beside(model)
+        return model
+
+    def _upload(self, chunks: Iterable[bytes]) -> File:
+        with self._link.open("PUT", "/v1/models", chunks) as reply:
+            return File.model_validate_json(reply.read())
+
+    def _call(self, method: str, path: str, body: object = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        with self._link.open(method, path, data, {"Content-Type": "application/json"}) as reply:
+            try:
+                return json.loads(reply.read() or "null")
+            except ValueError:
+                raise FedlaneError(
+                    f"{self._link.url} is no fedlane server; check the URL"
+                ) from None
+
+
+def _job_path(name: str) -> str:
+    return f"/v1/jobs/{quote(name, safe='')}"

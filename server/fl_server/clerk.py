@@ -1,0 +1,166 @@
+"""Carries out the coordinator's actions. It blocks, so the server calls it in a thread."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from fl_server.admission import largest_answer, peak_of
+from fl_server.aggregation.algorithm import Own, build_algorithm
+from fl_server.aggregation.combine import Combination
+from fl_server.aggregation.figures import pool
+from fl_server.coordinator.actions import Action, Combine, Found, Harden, Inspect, Pool, Save
+from fl_server.coordinator.exchange import Answer
+from fl_server.coordinator.records import JobRecord, Progress, Version
+from fl_server.coordinator.run import Run
+from fl_server.coordinator.tables import refuse_unlisted
+from fl_server.store import Store
+from fl_shared import limits
+from fl_shared.errors import ConfigError, FedlaneError, StorageError
+from fl_shared.export import PLAN_KEY
+from fl_shared.files import sync_folder
+from fl_shared.job import Job
+from fl_shared.layout import DTYPES, Tensor
+from fl_shared.messages import Brief, File
+from fl_shared.tensorfile import ArrayFile, stream
+
+log = logging.getLogger(__name__)
+
+
+class Clerk:
+    def __init__(self, store: Store, own: Own | None = None) -> None:
+        self.store, self.own = store, own or Own()
+
+    def register(self, job: Job, now: float) -> JobRecord:
+        """Store a new job, or raise a ConfigError that says why it cannot work."""
+        build_algorithm(job, self.own)
+        brief = Brief(id=uuid4().hex, job=job, plan=self._inherited_plan(job))
+        if job.table:
+            refuse_unlisted(job, brief.plan)
+        record = JobRecord(brief=brief, progress=Progress(submitted_at=now))
+        self.store.save(brief.id, Save(record.progress, brief=brief))
+        return record
+
+    def receive_init(self, chunks: Iterable[bytes]) -> File:
+        return self.store.uploads.add(chunks, check=_check_init)
+
+    def perform(self, run: Run, action: Action) -> Any:
+        """The action's result, or its error: `Coordinator.done` takes either."""
+        try:
+            return self._perform(run, action)
+        except FedlaneError as error:
+            return error
+        except OSError as error:
+            place = error.filename or self.store.folder
+            return StorageError(f"cannot use {place}: {error.strerror}; check the disk's space")
+        except Exception as error:
+            log.exception("job %s failed", run.job.name)
+            return error
+
+    def _perform(self, run: Run, action: Action) -> Any:
+        match action:
+            case Save():
+                self.store.save(run.id, action)
+                if action.round or action.progress.ended:
+                    self.tidy(run, action.progress)
+            case Inspect(updates):
+                self._inspect(run, updates)
+            case Found(answer):
+                return self._found(run, answer)
+            case Harden(answers):
+                for answer in answers:
+                    with answer.arrays.path.open("r+b") as file:
+                        os.fsync(file.fileno())
+                sync_folder(self.store.spool_folder(run.id))
+            case Combine():
+                assert run.brief.layout
+                algorithm, shelf = build_algorithm(run.job, self.own), self.store.shelf(run.id)
+                layout = run.brief.layout
+                return Combination(run.job, layout, algorithm, run.progress, shelf, action).write()
+            case Pool(gathered):
+                return pool(run.job, gathered)
+        return None
+
+    def tidy(self, run: Run, progress: Progress) -> None:
+        """Remove the files that nothing refers to any more."""
+        settings, version = run.job.aggregate, progress.version
+        if progress.ended:
+            shutil.rmtree(self.store.spool_folder(run.id), ignore_errors=True)
+        if keep := settings.keep_versions:
+            if settings.buffer and not progress.ended:
+                keep = max(keep, settings.buffer.max_staleness + 1)
+            best = progress.best.round if progress.best else progress.round
+            self.store.drop_versions(run.id, before=progress.round + 1 - keep, but=best)
+        extras = [version.state, version.patch, version.control] if version else []
+        if keep or any(extras) or progress.ended:
+            files = [*self.store.versions(run.id).values(), *extras, progress.resident]
+            self.store.shelf(run.id).keep_only({file.digest for file in files if file})
+
+    def _inspect(self, run: Run, updates: int) -> None:
+        version, spool = run.progress.version, self.store.spool_folder(run.id)
+        assert version
+        files = [file for file in (version.model, version.state, version.control) if file]
+        for file in files:
+            self.store.shelf(run.id).verify(file.digest)
+        needed = updates * largest_answer(run.brief, "train") + sum(file.size for file in files)
+        if needed > (free := shutil.disk_usage(self.store.folder).free - limits.MIB):
+            needed -= sum(path.stat().st_size for path in spool.glob("*.train"))
+        if updates and needed > free:
+            raise StorageError(
+                f"the disk under {self.store.folder} is too full: a round needs"
+                f" {(needed - free) / 1e6:.1f} MB more; free some space, and the job goes on"
+            )
+
+    def _found(self, run: Run, answer: Answer) -> tuple[Version, File | None]:
+        layout, shelf = answer.contribution.layout, self.store.shelf(run.id)
+        assert layout
+        source = self._init(run.job) or answer.arrays
+
+        def copy(tensors: list[Tensor]) -> File:
+            arrays = (
+                source[_name_in(source, t)].astype(DTYPES[t.dtype], copy=False) for t in tensors
+            )
+            return shelf.add(stream(tensors, arrays))
+
+        if run.job.init:
+            for tensor in layout.trainable:
+                peak_of(source, _name_in(source, tensor))
+        model, resident = (
+            copy(layout.travelling),
+            copy(layout.resident) if layout.resident else None,
+        )
+        answer.arrays.path.unlink()
+        return Version(model=model), resident
+
+    def _init(self, job: Job) -> ArrayFile | None:
+        return ArrayFile.open(self.store.uploads.verify(job.init)) if job.init else None
+
+    def _inherited_plan(self, job: Job) -> dict[str, Any] | None:
+        """The preprocessing of the table job that made `init`."""
+        try:
+            init = self._init(job)
+            return json.loads(init.metadata.get(PLAN_KEY, "null")) if init and job.table else None
+        except (StorageError, ValueError):
+            raise ConfigError("init names no uploaded model; use `fl-server submit`") from None
+
+
+def _check_init(path: Path) -> None:
+    try:
+        ArrayFile.open(path)
+    except StorageError as error:
+        raise ConfigError(f"cannot use init: {error}") from None
+
+
+def _name_in(source: ArrayFile, tensor: Tensor) -> str:
+    """A tied tensor may be saved under any of its names."""
+    name = next((name for name in (tensor.name, *tensor.aliases) if name in source), None)
+    if name is None or source.specs[name].shape != tensor.shape:
+        raise ConfigError(
+            f"init has no tensor {tensor.name!r} of shape {list(tensor.shape)};"
+            " save it from the model that the sites train"
+        )
+    return name

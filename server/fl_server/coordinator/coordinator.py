@@ -1,0 +1,159 @@
+"""Events go in, and actions come out. The HTTP server and the simulator drive the same one."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fl_server.coordinator.actions import Action
+from fl_server.coordinator.course import course, end
+from fl_server.coordinator.exchange import Exchange
+from fl_server.coordinator.records import JobRecord, SiteRecord
+from fl_server.coordinator.roster import Roster
+from fl_server.coordinator.run import Run, Steps
+from fl_shared.errors import FedlaneError, StorageError
+from fl_shared.messages import Excuse, Join, Work
+
+DEAD_AFTER = 15.0
+RETRY_SECONDS = 2.0
+
+
+@dataclass
+class _Driving:
+    """Where a job's course stands."""
+
+    steps: Steps[None]
+    action: Action | None = None
+    """Handed out and not yet done, or failed and to be handed out again at `retry_at`."""
+    retry_at: float = math.inf
+    outcome: Any = None
+    cancelled: bool = False
+
+
+class Coordinator:
+    def __init__(
+        self,
+        clock: Callable[[], float],
+        jobs: Iterable[JobRecord] = (),
+        sites: Iterable[SiteRecord] = (),
+        dead_after: float = DEAD_AFTER,
+    ) -> None:
+        self.clock, self.dead_after = clock, dead_after
+        self.roster = Roster(sites, clock())
+        self.runs: dict[str, Run] = {}
+        self._open: dict[Run, _Driving] = {}
+        for record in jobs:
+            self.submit(record)
+
+    # Events
+
+    def submit(self, record: JobRecord) -> Run:
+        run = self.runs[record.brief.id] = Run(record, self.roster, self.clock)
+        if not run.progress.ended:
+            self._open[run] = _Driving(course(run))
+            self.roster.woken.update(self.roster.sites)
+        return run
+
+    def cancel(self, run: Run) -> None:
+        if run in self._open:
+            self._open[run].cancelled = True
+
+    def join(self, join: Join) -> str:
+        """A site that joins again keeps its seat, and is asked anew about jobs it declined."""
+        for run in self._open:
+            run.unfit.pop(join.name, None)
+            if not run.admits(join.name, join.task):
+                run.excuse(join.name, "it came back with another task")
+        return self.roster.join(join, self.clock())
+
+    def leave(self, name: str, reason: str) -> None:
+        if name in self.roster.sites:
+            self.roster.update(name, online=False)
+            self.roster.woken.add(name)
+        for run in self._open:
+            run.excuse(name, reason)
+
+    def excuse(self, run: Run, name: str, excuse: Excuse) -> None:
+        run.excuse(name, excuse.reason)
+        if excuse.lasting:
+            run.unfit[name] = excuse.reason
+
+    def drop_silent_sites(self) -> list[str]:
+        silent = self.roster.silent_since(self.clock() - self.dead_after)
+        for name in silent:
+            self.leave(name, f"it has been silent for {self.dead_after:g} s")
+        return silent
+
+    def done(self, run: Run, outcome: Any) -> None:
+        """Report an action's result, or its error. Trouble with storage stalls, and can pass."""
+        driving = self._open[run]
+        if isinstance(outcome, StorageError):
+            run.is_stalled, run.waiting_for = True, f"the server's storage: {outcome}"
+            driving.retry_at = run.wake_at = self.clock() + RETRY_SECONDS
+        else:
+            driving.action, driving.outcome = None, outcome
+
+    # Questions
+
+    def current(self, task: str) -> Run | None:
+        """Jobs for one task run in the order submitted."""
+        return next((run for run in self._open if run.job.task == task), None)
+
+    def work(self, name: str, following: str | None) -> Work:
+        run, task = self.runs.get(following or ""), self.roster.sites[name].task
+        ending = run.ending(name) if run and run.progress.ended and run.admits(name, task) else None
+        if (run := self.current(task)) is None or not run.admits(name, task):
+            return Work(ending=ending)
+        return Work(job=run.id, assignment=run.assignment(name), ending=ending)
+
+    def seat(self, name: str, exchange_id: str) -> tuple[Run, Exchange] | None:
+        """The exchange with this id, if it still wants this site's answer."""
+        run = self.current(self.roster.sites[name].task)
+        exchange = run.seats.get(name) if run else None
+        return (run, exchange) if run and exchange and exchange.id == exchange_id else None
+
+    @property
+    def wake_at(self) -> float:
+        return min((run.wake_at for run in self._open), default=math.inf)
+
+    # Decisions
+
+    def advance(self) -> Iterator[tuple[Run, Action]]:
+        """Take every job as far as it can go. Call it after events, and at `wake_at`."""
+        for run, driving in list(self._open.items()):
+            if driving.action is None:
+                driving.action = self._step(run, driving)
+            elif self.clock() >= driving.retry_at:
+                driving.retry_at = run.wake_at = math.inf
+                if driving.cancelled:
+                    driving.action = self._step(run, driving)
+            else:
+                continue
+            if driving.action:
+                yield run, driving.action
+
+    def _step(self, run: Run, driving: _Driving) -> Action | None:
+        ahead = self.current(run.job.task)
+        if ahead and ahead is not run and not driving.cancelled:
+            run.waiting_for = f"job {ahead.job.name} to end, which is ahead for this task"
+            return None
+        outcome, driving.outcome = driving.outcome, None
+        run.wake_at, run.is_stalled = math.inf, False
+        try:
+            if isinstance(outcome, Exception):
+                wish = driving.steps.throw(outcome)
+            elif driving.action is None:
+                wish = driving.steps.send(outcome)
+            if driving.cancelled:
+                driving.cancelled, driving.steps = False, end(run, "cancelled")
+                wish = next(driving.steps)
+        except StopIteration:
+            run.waiting_for = None
+            del self._open[run]
+            return None
+        except Exception as error:
+            cause = str(error) if isinstance(error, FedlaneError) else repr(error)
+            driving.steps = end(run, "failed", cause)
+            wish = next(driving.steps)
+        run.waiting_for = wish if isinstance(wish, str) else None
+        return None if isinstance(wish, str) else wish

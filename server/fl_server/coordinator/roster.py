@@ -1,0 +1,53 @@
+"""Who has joined, and who is still there."""
+
+from collections.abc import Iterable
+from uuid import uuid4
+
+from fl_server.coordinator.records import SiteRecord
+from fl_shared.messages import Join, Pulse
+
+
+class Roster:
+    def __init__(self, known: Iterable[SiteRecord], now: float) -> None:
+        self.sites = {site.name: site for site in known}
+        self.sessions: dict[str, str] = {}
+        self.changed: set[str] = set()
+        """Sites whose record should be stored."""
+        self.woken: set[str] = set()
+        """Sites for which there is news."""
+        # Sites that were there before a restart get the usual time to show up.
+        self._started = now
+
+    def join(self, join: Join, now: float) -> str:
+        old = self.sites.get(join.name)
+        self.sites[join.name] = SiteRecord(
+            **join.model_dump(exclude={"protocol"}),
+            last_seen=now,
+            last_error=old.last_error if old else None,
+            following=old.following if old else None,
+        )
+        self.sessions[join.name] = uuid4().hex
+        self.changed.add(join.name)
+        self.woken.add(join.name)
+        return self.sessions[join.name]
+
+    def hear(self, name: str, now: float, pulse: Pulse | None = None) -> None:
+        self.sites[name].last_seen = now
+        self.update(name, online=True)
+        if pulse:
+            self.update(name, **pulse.model_dump(include=set(Pulse.model_fields)))
+
+    def update(self, name: str, **fields: object) -> None:
+        site = self.sites[name]
+        for field, value in fields.items():
+            if getattr(site, field) != value:
+                setattr(site, field, value)
+                self.changed.add(name)
+
+    def is_online(self, name: str) -> bool:
+        return name in self.sites and self.sites[name].online
+
+    def silent_since(self, moment: float) -> list[str]:
+        if self._started > moment:
+            return []
+        return [name for name, s in self.sites.items() if s.online and s.last_seen <= moment]

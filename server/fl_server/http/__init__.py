@@ -1,0 +1,1 @@
+"""The routes. They are thin: each checks its caller, and hands over to the service."""

@@ -1,0 +1,41 @@
+"""The application, and the status that each kind of error gets."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from fl_server.export import NotFound
+from fl_server.http import operator_routes, site_routes
+from fl_server.http.callers import Server
+from fl_server.http.guard import Guard
+from fl_server.http.views import Health
+from fl_server.service import Conflict
+from fl_server.spool import Stale
+from fl_shared.errors import FedlaneError, StorageError
+from fl_shared.messages import one_line
+from fl_shared.settings import describe_fault
+
+STATUSES = {NotFound: 404, Conflict: 409, Stale: 410, StorageError: 507, ClientDisconnect: 400}
+
+
+def create_app(server: Server) -> FastAPI:
+    app = FastAPI(title="fedlane", version=operator_routes.VERSION, docs_url=None, redoc_url=None)
+    app.state.server = server
+    app.add_middleware(Guard)
+    for error in (FedlaneError, RequestValidationError, ClientDisconnect):
+        app.add_exception_handler(error, _problem)
+    app.include_router(site_routes.router)
+    app.include_router(operator_routes.router)
+
+    @app.get("/healthz")
+    async def health() -> Health:
+        return Health()
+
+    return app
+
+
+async def _problem(_: Request, error: Exception) -> Response:
+    is_invalid = isinstance(error, RequestValidationError)
+    detail = describe_fault(error.errors()[0]) if is_invalid else str(error)  # type: ignore[attr-defined]
+    return JSONResponse({"detail": one_line(detail)}, STATUSES.get(type(error), 422))

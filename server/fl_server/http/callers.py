@@ -1,0 +1,109 @@
+"""Who is calling, and whether they may."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+from urllib.parse import unquote, urlsplit
+
+from fastapi import Depends, HTTPException, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from fl_server.access import Caller, Role
+from fl_server.service import Service
+from fl_server.spool import Spool
+from fl_shared.link import is_loopback
+from fl_shared.messages import SESSION_HEADER, SITE_HEADER
+
+
+@dataclass
+class Server:
+    """What the routes share."""
+
+    service: Service
+    url: str
+    """The address that sites are given, which need not be the bound one."""
+    needs_tokens: bool = True
+    ca: str | None = None
+    """The certificate that sites are to trust, if the server made its own."""
+    spool: Spool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.spool = Spool(self.service)
+
+
+def server_of(request: Request) -> Server:
+    return request.app.state.server
+
+
+def authorize(request: Request, *roles: Role) -> Caller:
+    server, headers = server_of(request), request.headers
+    if not server.needs_tokens:
+        # A web page that the operator visits must not reach an open server through the browser.
+        places = [f"//{headers.get('host', '')}", *headers.getlist("origin")]
+        if not all(map(_is_local, places)):
+            raise _refusal(request, 403, "a server with --no-auth answers loopback addresses only")
+        return Caller(unquote(headers.get(SITE_HEADER, "anyone")), roles[0])
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    caller = server.service.tokens.find(token.strip()) if scheme.lower() == "bearer" else None
+    if caller is None:
+        cure = "ask the operator for one from `fl-server invite`"
+        raise _refusal(request, 401, f"the token is missing, unknown or revoked; {cure}")
+    if caller.role not in roles:
+        cure = f"use a token of role {roles[0]}"
+        raise _refusal(request, 403, f"the token of {caller.name} has role {caller.role}; {cure}")
+    return caller
+
+
+def invited_site(request: Request) -> str:
+    """The name comes from the token. A config that says otherwise is a mistake worth naming."""
+    name = authorize(request, "site").name
+    if unquote(request.headers.get(SITE_HEADER, "")) not in (name, ""):
+        raise _refusal(request, 403, f"this token belongs to site {name}; set name = {name!r}")
+    return name
+
+
+def joined_site(request: Request) -> str:
+    name, service = invited_site(request), server_of(request).service
+    if name not in service.roster.sessions:
+        raise HTTPException(428, "the server does not know this session; join again")
+    if request.headers.get(SESSION_HEADER) != service.roster.sessions[name]:
+        raise HTTPException(409, f"another client joined as {name}; give each site its own name")
+    was_online = service.roster.is_online(name)
+    service.roster.hear(name, service.clock())
+    if not was_online:
+        service.settle()
+    return name
+
+
+def _is_local(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname)
+    except ValueError:
+        return False
+
+
+def _refusal(request: Request, status: int, reason: str) -> HTTPException:
+    peer = request.client.host if request.client else None
+    path = request.scope["path"][:200]
+    server_of(request).service.audit.record("refused", address=peer, path=path, reason=reason)
+    return HTTPException(status, reason, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+
+
+# Declared only so that the OpenAPI description names the scheme.
+_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+async def _viewer(request: Request, _: _Bearer) -> Caller:
+    return authorize(request, "viewer", "admin")
+
+
+async def _admin(request: Request, _: _Bearer) -> Caller:
+    return authorize(request, "admin")
+
+
+async def _service(request: Request) -> Service:
+    return server_of(request).service
+
+
+Viewer = Annotated[Caller, Depends(_viewer)]
+Admin = Annotated[Caller, Depends(_admin)]
+TheService = Annotated[Service, Depends(_service)]

@@ -1,0 +1,34 @@
+"""The lines that tell an operator how a job is going."""
+
+import logging
+
+from fl_server.coordinator.actions import Save
+from fl_server.coordinator.records import RoundRecord
+from fl_server.coordinator.run import Run
+from fl_server.coordinator.stopping import evaluation_is_due
+from fl_server.store import Store
+from fl_shared.console import format_figures
+
+log = logging.getLogger(__name__)
+
+
+def completed_round(store: Store, run: Run, save: Save) -> RoundRecord | None:
+    """The round of which this save was the last word."""
+    if save.site_metrics is not None:
+        return store.rounds(run.id, after=save.progress.round - 1)[0]
+    return None if evaluation_is_due(run.job, save.progress) else save.round
+
+
+def log_round(run: Run, record: RoundRecord) -> None:
+    parts = [
+        f"{len(record.clients)} sites",
+        f"{record.examples} examples",
+        f"{record.seconds:.2f} s",
+    ]
+    fields = {"job": run.job.name, "round": record.round, "metrics": record.metrics}
+    log.info(
+        "%s: round %d/%d, %s",
+        *(run.job.name, record.round, run.job.rounds),
+        ", ".join(filter(None, [*parts, format_figures(record.metrics)])),
+        extra={"fields": fields},
+    )

@@ -1,0 +1,199 @@
+"""Drives the coordinator from the event loop, with the slow work in threads."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from fl_server import reporting
+from fl_server.access import Audit, Tokens
+from fl_server.clerk import Clerk
+from fl_server.coordinator.actions import Action, Save
+from fl_server.coordinator.coordinator import DEAD_AFTER, Coordinator
+from fl_server.coordinator.records import RoundRecord, SiteRecord
+from fl_server.coordinator.run import Run
+from fl_server.export import NotFound
+from fl_server.store import Store
+from fl_shared.errors import FedlaneError, StorageError
+from fl_shared.job import Job
+from fl_shared.messages import Excuse, Work
+from fl_shared.settings import unknown
+
+log = logging.getLogger(__name__)
+
+Listener = Callable[[Job, str, RoundRecord], None]
+"""Is told the job, its id and each completed round, in a thread of its own."""
+
+TICK_SECONDS = 0.5
+POLL_SECONDS = 20.0
+
+
+class Conflict(FedlaneError):
+    pass
+
+
+class Service:
+    def __init__(
+        self, store: Store, dead_after: float = DEAD_AFTER, listeners: Sequence[Listener] = ()
+    ) -> None:
+        self.store, self.clerk, self.listeners = store, Clerk(store), listeners
+        self.tokens, self.audit = Tokens(store), Audit(store.folder)
+        self.started_at = time.time()
+        origin = self.started_at - time.monotonic()  # a step of the wall clock must kill no site
+        self.clock = lambda: origin + time.monotonic()
+        self.coordinator = Coordinator(self.clock, store.jobs(), store.sites(), dead_after)
+        self.roster = self.coordinator.roster
+        self.is_running = False
+        self._bells: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._submitting = asyncio.Lock()
+        self._telling = ThreadPoolExecutor(1)
+        self._stalls: dict[str, str | None] = {}
+
+    def start(self) -> None:
+        self.is_running = True
+        self._spawn(self._tick())
+        self.settle()
+
+    def release_polls(self) -> None:
+        self.is_running = False
+        for bell in self._bells.values():
+            bell.set()
+
+    async def stop(self) -> None:
+        """Let the work under way finish; what is not committed is redone after a restart."""
+        self.release_polls()
+        await asyncio.gather(*self._tasks)
+        await self._store_sites()
+        self._telling.shutdown()
+        self.audit.close()
+
+    def settle(self) -> None:
+        """Follow each event with this: it starts the actions that are due, and wakes sites."""
+        if not self.is_running:
+            return
+        for run, action in self.coordinator.advance():
+            self._spawn(self._perform(run, action))
+        while self.roster.woken:
+            if bell := self._bells.get(self.roster.woken.pop()):
+                bell.set()
+
+    def find(self, name: str) -> Run:
+        runs = {run.job.name: run for run in self.coordinator.runs.values()}
+        if name not in runs:
+            raise NotFound(unknown("job", name, runs) if runs else "there is no job; submit one")
+        return runs[name]
+
+    async def submit(self, job: Job) -> Run:
+        """Add a job. Submitting the very same one again is harmless."""
+        async with self._submitting:
+            with suppress(NotFound):
+                run = self.find(job.name)
+                if differences := _differences(run.job.model_dump(), job.model_dump()):
+                    raise Conflict(
+                        f"job {job.name} exists with other settings ({'; '.join(differences)});"
+                        " give the new one another name"
+                    )
+                return run
+            record = await asyncio.to_thread(self.clerk.register, job, self.clock())
+            run = self.coordinator.submit(record)
+        self.settle()
+        return run
+
+    async def cancel(self, run: Run) -> None:
+        self.coordinator.cancel(run)
+        self.settle()
+        while self.is_running and not run.progress.ended:
+            await asyncio.sleep(0.01)
+
+    async def work(self, name: str, following: str | None) -> Work:
+        """Wait until there is news for a site, or the poll's time is up."""
+        session, bell = self.roster.sessions.get(name), self._bells[name]
+        self.roster.update(name, following=following)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                while self.is_running and self.roster.sessions.get(name) == session:
+                    work = self.coordinator.work(name, following)
+                    if work.assignment or work.ending or work.job != following:
+                        return work
+                    bell.clear()
+                    await bell.wait()
+        return Work(job=following)
+
+    def excuse(self, run: Run, name: str, excuse: Excuse, event: str) -> None:
+        self.coordinator.excuse(run, name, excuse)
+        log.warning("%s: %s %s: %s", run.job.name, name, event, excuse.reason)
+        self.audit.record(event, site=name, job=run.job.name, reason=excuse.reason)
+        self.settle()
+
+    def dismiss(self, name: str, reason: str) -> None:
+        self.roster.sessions.pop(name, None)
+        self.coordinator.leave(name, reason)
+        self.settle()
+
+    async def _perform(self, run: Run, action: Action) -> None:
+        changed = self._changed_sites() if isinstance(action, Save) else []
+        outcome = await asyncio.to_thread(self._work_off, run, action, changed)
+        self.coordinator.done(run, outcome)
+        self.settle()
+
+    def _work_off(self, run: Run, action: Action, changed: list[SiteRecord]) -> Any:
+        self._put_sites(changed)  # first, so that a stored cohort's sites are known on a restart
+        outcome = self.clerk.perform(run, action)
+        if isinstance(action, Save) and not isinstance(outcome, Exception):
+            with suppress(StorageError):
+                self._report(run, action)
+        return outcome
+
+    def _report(self, run: Run, save: Save) -> None:
+        if record := reporting.completed_round(self.store, run, save):
+            reporting.log_round(run, record)
+            for listener in self.listeners:
+                self._telling.submit(listener, run.job, run.id, record)
+        if (progress := save.progress).ended:
+            log.info(
+                "%s: %s", run.job.name, ": ".join(filter(None, [progress.state, progress.reason]))
+            )
+
+    async def _tick(self) -> None:
+        while self.is_running:
+            for name in self.coordinator.drop_silent_sites():
+                log.warning("%s is silent, and counts as offline", name)
+            self.settle()
+            for run in self.coordinator.runs.values():
+                stall = run.waiting_for if run.is_stalled else None
+                if stall and stall != self._stalls.get(run.id):
+                    log.info("%s: waiting for %s", run.job.name, stall)
+                self._stalls[run.id] = stall
+            await self._store_sites()
+            await asyncio.sleep(
+                min(max(self.coordinator.wake_at - self.clock(), 0.01), TICK_SECONDS)
+            )
+
+    async def _store_sites(self) -> None:
+        if changed := self._changed_sites():
+            await asyncio.to_thread(self._put_sites, changed)
+
+    def _changed_sites(self) -> list[SiteRecord]:
+        changed, self.roster.changed = self.roster.changed, set()
+        return [self.roster.sites[name] for name in changed]
+
+    def _put_sites(self, sites: list[SiteRecord]) -> None:
+        with suppress(StorageError):  # the job reports a full disk, and sites simply join again
+            self.store.put_sites(sites)
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _differences(old: Any, new: Any, place: str = "") -> list[str]:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [] if old == new else [f"{place[1:]} was {old!r:.80}, and is now {new!r:.80}"]
+    keys = old | new
+    return [d for key in keys for d in _differences(old.get(key), new.get(key), f"{place}.{key}")]

@@ -1,0 +1,74 @@
+"""A folder of safetensors files, each named by its hash."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from fl_shared import limits
+from fl_shared.errors import StorageError
+from fl_shared.files import publish, scratch_file
+from fl_shared.frames import checksum
+from fl_shared.messages import File
+from fl_shared.tensorfile import ArrayFile
+
+
+class Shelf:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._sound: dict[str, tuple[int, int]] = {}
+        """The size and time at which each file was last known to match its hash."""
+
+    def path(self, digest: str) -> Path:
+        return self.folder / f"{digest}.safetensors"
+
+    def add(
+        self, chunks: Iterable[bytes | memoryview], check: Callable[[Path], None] | None = None
+    ) -> File:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        hashing = xxhash.xxh3_128()
+        with scratch_file(self.folder) as file:
+            for chunk in chunks:
+                hashing.update(chunk)
+                file.write(chunk)
+            if check:
+                file.flush()
+                check(Path(file.name))
+            added = File(digest=hashing.hexdigest(), size=file.tell())
+            publish(file, self.path(added.digest))
+        self._sound[added.digest] = self._stamp(added.digest)
+        return added
+
+    def is_sound(self, digest: str) -> bool:
+        """Quick, and False for a file that `verify` has yet to read."""
+        return digest in self._sound and self._sound[digest] == self._stamp(digest)
+
+    def verify(self, digest: str) -> Path:
+        path = self.path(digest)
+        if not self.is_sound(digest):
+            stamp = self._stamp(digest)
+            with path.open("rb") as file:
+                if checksum(iter(lambda: file.read(limits.MIB), b"")) != digest:
+                    raise StorageError(f"{path} is damaged; restore it from a backup")
+            self._sound[digest] = stamp
+        return path
+
+    def open(self, file: File) -> ArrayFile:
+        return ArrayFile.open(self.verify(file.digest))
+
+    def keep_only(self, digests: set[str]) -> None:
+        for path in self.folder.glob("*.safetensors"):
+            if path.stem not in digests:
+                self._sound.pop(path.stem, None)
+                with suppress(PermissionError):  # on Windows, while it is being downloaded
+                    path.unlink()
+
+    def _stamp(self, digest: str) -> tuple[int, int]:
+        try:
+            status = self.path(digest).stat()
+        except FileNotFoundError:
+            raise StorageError(
+                f"{self.path(digest)} is missing; restore it from a backup"
+            ) from None
+        return status.st_size, status.st_mtime_ns

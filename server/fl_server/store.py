@@ -1,0 +1,175 @@
+"""The state folder: one SQLite database, and beside it the models and the spool."""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from fl_server.coordinator.actions import Save
+from fl_server.coordinator.records import JobRecord, Progress, RoundRecord, SiteRecord, Visit
+from fl_server.shelf import Shelf
+from fl_shared.errors import StorageError
+from fl_shared.messages import Brief, File, Kind
+
+FORMAT = 1
+DATABASE = "state.db"
+SCHEMA = f"""
+BEGIN;
+CREATE TABLE tokens (name TEXT PRIMARY KEY, role TEXT NOT NULL, hash TEXT NOT NULL);
+CREATE TABLE sites (name TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE jobs (id TEXT PRIMARY KEY, brief TEXT NOT NULL, statistics TEXT);
+CREATE TABLE progress (job TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE versions (job TEXT, round INT, file TEXT NOT NULL, PRIMARY KEY (job, round));
+CREATE TABLE rounds (job TEXT, round INT, record TEXT NOT NULL, PRIMARY KEY (job, round));
+CREATE TABLE visits (
+    job TEXT, round INT, site TEXT, record TEXT NOT NULL, PRIMARY KEY (job, round, site)
+) WITHOUT ROWID;
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class Store:
+    """Safe to call from any thread. Whoever writes must hold the folder's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.uploads = Shelf(folder / "uploads")
+        self._shelves: dict[str, Shelf] = {}
+        self._lock = threading.RLock()
+        (folder / DATABASE).touch(0o600)
+        self._db = sqlite3.connect(folder / DATABASE, check_same_thread=False)
+        with self._transaction() as db:
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = FULL")
+            found = db.execute("PRAGMA user_version").fetchone()[0]
+            if found == 0:
+                db.executescript(SCHEMA)
+            elif found > FORMAT:
+                raise StorageError(f"{folder} has state format {found}; upgrade fedlane to open it")
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def shelf(self, job: str) -> Shelf:
+        return self._shelves.setdefault(job, Shelf(self.folder / "models" / job))
+
+    def spool_folder(self, job: str) -> Path:
+        return self.folder / "spool" / job
+
+    def spool_path(self, job: str, site: str, kind: Kind) -> Path:
+        """The same file every round, whose pages are then already in memory."""
+        return self.spool_folder(job) / f"{xxhash.xxh3_128_hexdigest(site.encode())}.{kind}"
+
+    def tokens(self) -> list[tuple[str, str, str]]:
+        return self._rows("SELECT name, role, hash FROM tokens")
+
+    def put_token(self, name: str, role: str, hash: str) -> None:
+        self._rows("REPLACE INTO tokens VALUES (?, ?, ?)", name, role, hash)
+
+    def drop_token(self, name: str) -> None:
+        self._rows("DELETE FROM tokens WHERE name = ?", name)
+
+    def sites(self) -> list[SiteRecord]:
+        return [
+            SiteRecord.model_validate_json(r) for (r,) in self._rows("SELECT record FROM sites")
+        ]
+
+    def put_sites(self, sites: Iterable[SiteRecord]) -> None:
+        with self._transaction() as db:
+            rows = ((site.name, site.model_dump_json()) for site in sites)
+            db.executemany("REPLACE INTO sites VALUES (?, ?)", rows)
+
+    def jobs(self) -> list[JobRecord]:
+        rows = self._rows(
+            "SELECT brief, record FROM jobs JOIN progress ON job = id ORDER BY jobs.rowid"
+        )
+        return [
+            JobRecord(
+                brief=Brief.model_validate_json(brief),
+                progress=Progress.model_validate_json(progress),
+            )
+            for brief, progress in rows
+        ]
+
+    def save(self, job: str, save: Save) -> None:
+        progress = save.progress
+        with self._transaction() as db:
+            db.execute("REPLACE INTO progress VALUES (?, ?)", (job, progress.model_dump_json()))
+            if save.brief:
+                db.execute(
+                    "INSERT INTO jobs (id, brief) VALUES (?, ?)"
+                    " ON CONFLICT DO UPDATE SET brief = excluded.brief",
+                    (job, save.brief.model_dump_json()),
+                )
+            if save.statistics:
+                statistics = json.dumps(save.statistics)
+                db.execute("UPDATE jobs SET statistics = ? WHERE id = ?", (statistics, job))
+            if progress.version:
+                row = (job, progress.round, progress.version.model.model_dump_json())
+                db.execute("INSERT OR IGNORE INTO versions VALUES (?, ?, ?)", row)
+            record, visits = save.round, {visit.site: visit for visit in save.visits}
+            if save.site_metrics is not None:
+                record = record or self.rounds(job, after=progress.round - 1)[0]
+                record.metrics = progress.metrics
+                visits = {visit.site: visit for visit in self.visits(job, progress.round)}
+                for site, metrics in save.site_metrics.items():
+                    visits.setdefault(
+                        site, Visit(site=site, round=progress.round)
+                    ).metrics = metrics
+            if record:
+                row = (job, record.round, record.model_dump_json())
+                db.execute("REPLACE INTO rounds VALUES (?, ?, ?)", row)
+            db.executemany(
+                "REPLACE INTO visits VALUES (?, ?, ?, ?)",
+                ((job, v.round, v.site, v.model_dump_json()) for v in visits.values()),
+            )
+
+    def rounds(self, job: str, after: int = -1) -> list[RoundRecord]:
+        query = "SELECT record FROM rounds WHERE job = ? AND round > ? ORDER BY round"
+        return [RoundRecord.model_validate_json(r) for (r,) in self._rows(query, job, after)]
+
+    def visits(self, job: str, round: int) -> list[Visit]:
+        query = "SELECT record FROM visits WHERE job = ? AND round = ? ORDER BY site"
+        return [Visit.model_validate_json(r) for (r,) in self._rows(query, job, round)]
+
+    def visits_of(self, job: str, site: str) -> list[Visit]:
+        query = (
+            "SELECT record FROM visits WHERE job = ?1 AND site = ?2"
+            " AND round IN (SELECT round FROM rounds WHERE job = ?1) ORDER BY round"
+        )
+        return [Visit.model_validate_json(r) for (r,) in self._rows(query, job, site)]
+
+    def statistics(self, job: str) -> dict[str, Any] | None:
+        return json.loads(
+            self._rows("SELECT statistics FROM jobs WHERE id = ?", job)[0][0] or "null"
+        )
+
+    def versions(self, job: str) -> dict[int, File]:
+        rows = self._rows("SELECT round, file FROM versions WHERE job = ?", job)
+        return {number: File.model_validate_json(file) for number, file in rows}
+
+    def drop_versions(self, job: str, before: int, but: int) -> None:
+        self._rows(
+            "DELETE FROM versions WHERE job = ? AND round < ? AND round != ?", job, before, but
+        )
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._transaction() as db:
+            return db.execute(query, values).fetchall()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock, nullcontext() if self._db.in_transaction else self._db:
+                yield self._db
+        except sqlite3.DatabaseError as error:
+            is_passing = isinstance(error, sqlite3.OperationalError)
+            cure = "check the disk's free space" if is_passing else "restore it from a backup"
+            raise StorageError(f"cannot use {self.folder / DATABASE}: {error}; {cure}") from None

@@ -1,0 +1,37 @@
+"""A whole model as its framework loads it: every name, tied and frozen ones too."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_shared.files import write_file
+from fl_shared.layout import Layout, Spec, aligned, raw_bytes
+from fl_shared.tensorfile import ArrayFile, header
+
+MODEL_FILE = "model.safetensors"
+PLAN_FILE = "preprocessing.json"
+PLAN_KEY = "fedlane.preprocessing"
+
+
+def whole_model(
+    layout: Layout, blocks_of: Callable[[str], Iterable[np.ndarray]], plan: dict[str, Any] | None
+) -> Iterator[bytes | memoryview]:
+    """The bytes of the safetensors file."""
+    owners = {
+        name: tensor
+        for tensor in layout.travelling + layout.resident
+        for name in (tensor.name, *tensor.aliases)
+    }
+    specs = aligned(Spec(name=name, dtype=t.dtype, shape=t.shape) for name, t in owners.items())
+    yield header(specs, {PLAN_KEY: json.dumps(plan)} if plan else None)
+    for spec in specs:
+        yield from map(raw_bytes, blocks_of(owners[spec.name].name))
+
+
+def write_plan_beside(model: Path) -> None:
+    """A table model's preprocessing, where a program without fedlane finds it."""
+    if plan := ArrayFile.open(model).metadata.get(PLAN_KEY):
+        write_file(model.with_name(PLAN_FILE), [plan.encode()])
