@@ -44,12 +44,15 @@ def run(
     once: Annotated[bool, Option("--once", help="Exit when the job ends.")] = False,
     dead_after: Annotated[float, Option(min=0.5, help="A site's longest silence, in s.")] = 15,
     json_logs: JsonLogs = False,
+    first_steps: Annotated[str | None, Option(envvar="FL_FIRST_STEPS", hidden=True)] = None,
 ) -> None:
     """Start the server."""
     from fl_server.serve import Options, serve
 
     start_logging(json_logs)
-    options = Options(state_dir, job, host, port, url, tls, tls_key, no_auth, once, dead_after)
+    options = Options(
+        state_dir, job, host, port, url, tls, tls_key, no_auth, once, dead_after, (), first_steps
+    )
     if not serve(options):
         raise FedlaneError("the job did not finish; `fl-server status` says why")
 
