@@ -1,0 +1,46 @@
+# Each target installs what it needs. ARGS goes to its command: make demo ARGS=--stay
+PYTHON ?= python3
+BIN := .venv/bin
+# Python compiles a module when it is first imported, and most of a framework never is.
+INSTALL := -m pip install --quiet --no-compile -c constraints.txt
+
+.PHONY: help demo install check test test-slow test-examples test-gpu bench
+
+help: ## List the targets
+	@awk -F ':.*## ' 'NF == 2 { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv-demo/installed ## Train on digits with a server and three sites
+	@.venv-demo/bin/fl-sim demo $(ARGS)
+
+install: .venv/installed ## Install every extra and the tools into .venv
+
+check: install ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: check ## Run the checks and the tests
+	$(BIN)/pytest -n 3 $(ARGS)
+
+test-slow: install ## Run the tests that are too long for every commit
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-examples: .venv-examples/installed ## Test the Lightning, Flower, MONAI and LoRA examples
+	.venv-examples/bin/pytest -m '' tests/onboarding/test_porting.py tests/onboarding/test_lora.py $(ARGS)
+
+test-gpu: install ## Run the device tests on a real GPU
+	$(BIN)/python -m tests.frameworks.gpu
+
+bench: install ## Time a round against other systems
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+.venv/installed: PACKAGES = -e '.[dev]'
+.venv-demo/installed: PACKAGES = -e '.[sklearn]'
+.venv-examples/installed: PACKAGES = -e '.[torch]' -r examples/requirements.txt
+.venv-examples/installed: examples/requirements.txt
+
+%/installed: pyproject.toml constraints.txt
+	test -x $*/bin/pip || $(PYTHON) -m venv $*
+	$*/bin/python $(INSTALL) $(PACKAGES)
+	touch $@
