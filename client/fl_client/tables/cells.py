@@ -58,8 +58,11 @@ class Cells:
         fits = _match(text, NUMBERS[mark])
         if not self._decimal:
             self._refuse_ambiguous(name, text)
-        digits = text[fits].str.replace(GROUPERS[mark], "", regex=True).str.replace(mark, ".")
-        values[self._places(digits)] = digits.astype("float64[pyarrow]").to_numpy(float)
+        digits = text[fits]
+        if digits.str.contains(GROUPERS[mark]).any():
+            digits = digits.str.replace(GROUPERS[mark], "", regex=True)
+        digits = digits.str.replace(mark, ".").astype("float64[pyarrow]")
+        values[self._places(digits)] = digits.to_numpy(float)
         values[self._places(text[~fits])] = self._words(name, text[~fits], mark)
         codes = [float(gap) for gap in self._gaps if re.fullmatch(NUMBERS["."], gap)]
         values[np.isin(values, codes)] = np.nan
@@ -89,9 +92,9 @@ class Cells:
         """Among the cells that are no gaps."""
         values, text = self._split(name)
         text = text[~text.str.lower().isin(self._gaps)]
-        typed = np.count_nonzero(~np.isnan(values))
-        written = np.count_nonzero(_match(text, NUMBERS["."]) | _match(text, NUMBERS[","]))
-        return float((typed + written) / max(typed + len(text), 1))
+        typed = int(np.count_nonzero(~np.isnan(values)))
+        written = int(_match(text, "|".join(NUMBERS.values())).sum())
+        return (typed + written) / max(typed + len(text), 1)
 
     def distinct(self, name: str) -> int:
         """How many different cells the column has, however they are spelled."""
@@ -107,9 +110,9 @@ class Cells:
             return column
         return column.map(lambda cell: cell if _is_number(cell) else str(cell), na_action="ignore")
 
-    def _split(self, name: str) -> tuple[np.ndarray, pd.Series]:
+    def _split(self, name: str, first: int | None = None) -> tuple[np.ndarray, pd.Series]:
         """The cells that the file stores as numbers, and the text of the others by row."""
-        column = self.sheet.column(name)
+        column = self.sheet.column(name).iloc[:first]
         values = np.full(len(column), np.nan)
         if column.dtype.kind in "biuf":
             typed = np.ones(len(column), bool)
@@ -143,11 +146,14 @@ class Cells:
         """The mark that most cells bear out, or None if all could be read either way."""
         if self._form.decimal:
             return self._form.decimal
-        lead = 0
-        for name in filter(self.sheet.positions.__contains__, self._numeric):
-            text = self._split(name)[1]
-            lead += _match(text, NUMBERS["."]).sum() - _match(text, NUMBERS[","]).sum()
-        return None if lead == 0 else "." if lead > 0 else ","
+        for first in (1000, None):  # the first rows nearly always settle it
+            lead = 0
+            for name in self._numeric:
+                text = self._split(name, first)[1]
+                lead += _match(text, NUMBERS["."]).sum() - _match(text, NUMBERS[","]).sum()
+            if lead:
+                return "." if lead > 0 else ","
+        return None
 
     def _refuse_ambiguous(self, name: str, text: pd.Series) -> None:
         doubtful = text[_match(text, AMBIGUOUS)]

@@ -103,7 +103,7 @@ class TableTask(TorchTask):
     def can_evaluate(self) -> bool:
         return self._val is not None
 
-    def _training_source(self) -> Source:
+    def training_data(self) -> Source:
         return self._even_source
 
     @cached_property
@@ -114,7 +114,7 @@ class TableTask(TorchTask):
 class _EvenBatches(Source):
     """260 rows make two batches of 130. A batch of 4 would turn every other step into noise."""
 
-    def for_training(self, round: Round, device: torch.device, lone_row: bool) -> Iterator[Any]:
+    def shuffled(self, round: Round, device: torch.device, lone_row: bool) -> Iterator[Any]:
         if round.steps:
             round = replace(round, batch_size=ceil(self.size / ceil(self.size / round.batch_size)))
-        return super().for_training(round, device, lone_row)
+        return super().shuffled(round, device, lone_row)
