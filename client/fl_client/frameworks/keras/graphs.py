@@ -1,6 +1,7 @@
 """Runs a task's methods as TensorFlow graphs, each traced once."""
 
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from typing import Any
 
 import keras
@@ -62,7 +63,7 @@ class Graphs:
                 return function(tf.nest.pack_sequence_as(spec, leaves))
 
         self._adopt_generator()
-        return tf.function(on_leaves).get_concrete_function(*tf.nest.flatten(spec))
+        return tf.function(on_leaves, autograph=False).get_concrete_function(*tf.nest.flatten(spec))
 
     def _adopt_generator(self) -> None:
         global_state.set_global_attribute("global_seed_generator", self._generator)
@@ -74,14 +75,20 @@ class _Mode(keras.Layer):
     def __init__(self, model: keras.Model, function: Callable[[], Any]) -> None:
         super().__init__(name="mode", dtype="float32", autocast=False)
         self.model, self.function, self.built = model, function, True
+        self.outcome: Future[Any] = Future()
 
-    def call(self, training: bool) -> Any:
-        return self.function()
+    def call(self, training: bool) -> None:
+        try:
+            self.outcome.set_result(self.function())
+        except Exception as error:  # Keras would bury the message in lines about this layer.
+            self.outcome.set_exception(error)
 
 
 def in_mode(model: keras.Model, function: Callable[[], Any], *, training: bool) -> Any:
     """Call a function in which `model(x)` means `model(x, training=training)`."""
-    return _Mode(model, function)(training=training)
+    mode = _Mode(model, function)
+    mode(training=training)
+    return mode.outcome.result()
 
 
 def _as_tensor(leaf: Any) -> Any:

@@ -1,5 +1,6 @@
 """The losses that a Keras task can name, and what can be read from a loss."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -146,13 +147,14 @@ def divisor_of(loss: keras.Loss | None, outputs: Any, targets: Any, weights: Any
     """What a batch's mean loss was divided by, where that is not its number of rows."""
     if loss is None:
         return None
-    if loss.reduction == "mean_with_sample_weight" and weights is not None:
-        return ops.sum(ops.cast(weights, "float32"))
-    mask = getattr(outputs, "_keras_mask", None)
+    shares = [getattr(outputs, "_keras_mask", None)]
     if (ignored := _setting(loss, "ignore_class")) is not None:
-        kept = ops.not_equal(_classes(targets, outputs), ignored)
-        mask = kept if mask is None else kept & mask
-    return None if mask is None else ops.sum(ops.cast(mask, "float32"))
+        shares.append(ops.not_equal(_classes(targets, outputs), ignored))
+    if loss.reduction == "mean_with_sample_weight":
+        shares.append(weights)
+    # Transposed, so that a weight for each row spreads over the row's tokens.
+    factors = [tf.transpose(tf.cast(share, tf.float32)) for share in shares if share is not None]
+    return tf.reduce_sum(math.prod(factors)) if factors else None
 
 
 def weigh_classes(

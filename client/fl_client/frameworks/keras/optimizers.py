@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from fl_client.frameworks.keras.tensors import move
 from fl_client.round import Round
 from fl_shared.optimizers import Optimizer
 from fl_shared.vector import Vector
@@ -119,12 +120,11 @@ class JobOptimizer(keras.optimizers.Optimizer):
 
     def _transform(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         count = len(self._names)
-        gradients, weights = (
-            Vector(dict(zip(self._names, half, strict=True)))
-            for half in (tensors[:count], tensors[count:])
-        )
         with tf.device(self._trainable_variables[0].value.device):
-            gradients, weights = gradients.map(tf.identity), weights.map(tf.identity)
+            gradients, weights = (
+                Vector(dict(zip(self._names, map(tf.identity, half), strict=True)))
+                for half in (tensors[:count], tensors[count:])
+            )
             changed = self.transform(gradients, weights) if self.transform else gradients
             return list(changed.select(self._names).cast_like(gradients).values())
 
@@ -149,6 +149,14 @@ class Optimization:
         """What a trace of the optimizer depends on."""
         recipe = round.recipe
         return recipe.optimizer, recipe.transform_gradients is None, list(weights)
+
+    def to(self, device: str) -> None:
+        """Follow the model's weights, which have moved."""
+        move(self.optimizer.variables, device)
+        # An optimizer knows its weights by their TensorFlow variables, and these are new.
+        for optimizer in (self.job, self.optimizer):
+            optimizer._trainable_variables_indices.clear()
+            keras.optimizers.Optimizer.build(optimizer, optimizer._trainable_variables)
 
     def start(self, round: Round) -> None:
         self.job.learning_rate = round.lr

@@ -31,10 +31,12 @@ def check_layers(layers: Mapping[str, keras.Layer]) -> None:
 
 def check_weights_stay(weights: Mapping[str, Weight], forward: Callable[[], Any]) -> None:
     """A weight that a forward pass assigns would leave the site with no noise."""
-    with keras.StatelessScope() as scope:
+    variables = {name: weight.variable for name, weight in weights.items()}
+    with keras.StatelessScope([(one, one.value) for one in variables.values()]) as scope:
+        before = {name: scope.get_current_value(one) for name, one in variables.items()}
         forward()
-    for name, weight in weights.items():
-        if scope.get_current_value(weight.variable) is not None:
+    for name, variable in variables.items():
+        if scope.get_current_value(variable) is not before[name]:
             raise not_private(f"weight {name!r} changes in training", "use a layer with no state")
 
 

@@ -17,7 +17,6 @@ from fl_client.frameworks.keras.model import PlacedModel
 from fl_client.frameworks.keras.optimizers import Optimization
 from fl_client.frameworks.keras.preprocessing import refuse_adapted_tables
 from fl_client.frameworks.keras.probe import probe_model
-from fl_client.frameworks.keras.tensors import move
 from fl_client.gradcheck import Probe
 from fl_client.round import Recipe, Round
 from fl_shared.errors import TaskError
@@ -93,7 +92,7 @@ class KerasTask(BuiltInTask):
         if device != self._placed.device:
             self._placed.to(device)
             if self._optimization:
-                move(self._optimization.optimizer.variables, device)
+                self._optimization.to(device)
         self.device = device
         return self
 
