@@ -13,6 +13,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     MPLBACKEND="Agg",
     JAX_NUM_CPU_DEVICES="2",
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # Tiny models spend their time in the compiler.
     # A card's default of ten bits for products would hide real differences from the CPU.
     NVIDIA_TF32_OVERRIDE="0",
 )

@@ -49,8 +49,6 @@ def pairs():
             skip = pytest.mark.skip(reason=f"{framework} is not installed")
             yield pytest.param((framework, "cpu"), id=framework, marks=skip)
             continue
-        if not importlib.util.find_spec(f"tests.frameworks.kit_{framework}"):  # TEMP
-            continue  # TEMP
         for device in [*real_devices(framework), load(framework).SECOND_DEVICE]:
             yield pytest.param((framework, device), id=f"{framework}-{device}")
 

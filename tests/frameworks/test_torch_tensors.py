@@ -90,6 +90,15 @@ def test_loss_weights_and_a_loops_own_optimizer_move_too(torch_device):
     assert torch.ones(1).device.type == "cpu"
 
 
+def test_a_module_is_moved_by_its_own_method(torch_device):
+    class Tracking(nn.Linear):
+        def to(self, device):
+            self.device = device
+            return super().to(device)
+
+    assert TorchTask(Tracking(1, 1)).to(torch_device).model.device == torch.device(torch_device)
+
+
 def test_a_layers_extra_state_is_written():
     class Counting(nn.Linear):
         count = 0

@@ -91,7 +91,7 @@ def _probe(
 
 def _probe_layers(model: nn.Module, run: Callable[[], Any]) -> Iterator[tuple[str, Probe]]:
     names = {layer: name for name, layer in model.named_modules()}
-    calls = {}
+    calls: dict[nn.Module, tuple[Any, Any]] = {}
 
     def record(layer: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
         calls.setdefault(layer, (args, kwargs))

@@ -1,6 +1,6 @@
 """A module's tensors: their names and roles, and how they are written and moved."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def trainable_of(model: nn.Module) -> dict[str, nn.Parameter]:
     """Each trainable parameter once, under the first of its `state_dict` keys."""
-    return {names[0]: t for t, names in _tied(named_tensors(model)) if _role_of(t) == "trainable"}
+    return {names[0]: tensor for tensor, names, role in _distinct(model) if role == "trainable"}
 
 
 def has_batch_norm(model: nn.Module) -> bool:
@@ -27,8 +27,8 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 
 def describe_tensors(model: nn.Module, export_frozen: bool) -> Iterator[Tensor]:
-    for tensor, (name, *aliases) in _tied(named_tensors(model)):
-        dtype, role = str(tensor.dtype).removeprefix("torch."), _role_of(tensor)
+    for tensor, (name, *aliases), role in _distinct(model):
+        dtype = str(tensor.dtype).removeprefix("torch.")
         if nn.parameter.is_lazy(tensor):
             raise TaskError(f"tensor {name!r} has no shape yet; call the model once in the factory")
         if dtype not in DTYPES or tensor.layout != torch.strided:
@@ -78,7 +78,8 @@ def move_modules(
     ]
     if device.type == "mps" and any(tensor.dtype == torch.float64 for *_, tensor in slots):
         raise TaskError("MPS has no float64; call model.float(), or set device to cpu")
-    whole.to(device=device, dtype=dtype)
+    for module in whole:  # Each by its own `to`, from which a LightningModule learns its device.
+        module.to(*filter(None, [device, dtype]))
     moved: dict[int, torch.Tensor] = {}
     for holder, key, tensor in slots:
         holder[key] = moved.setdefault(id(tensor), holder[key])
@@ -89,17 +90,15 @@ def move_modules(
         optimizer.load_state_dict(saved)  # This puts each state beside its parameter.
 
 
-def _tied(tensors: Mapping[str, torch.Tensor]) -> Iterable[tuple[torch.Tensor, list[str]]]:
+def _distinct(model: nn.Module) -> Iterator[tuple[torch.Tensor, list[str], Role]]:
+    """Each tensor once, with all its names."""
+    parameters = {id(parameter): parameter for parameter in model.parameters()}
     found: dict[int, tuple[torch.Tensor, list[str]]] = {}
-    for name, tensor in tensors.items():
+    for name, tensor in named_tensors(model).items():
         found.setdefault(id(tensor), (tensor, []))[1].append(name)
-    return found.values()
-
-
-def _role_of(tensor: torch.Tensor) -> Role:
-    if not isinstance(tensor, nn.Parameter):
-        return "buffer"
-    return "trainable" if tensor.requires_grad else "frozen"
+    for key, (tensor, names) in found.items():
+        role: Role = "trainable" if tensor.requires_grad else "frozen"
+        yield tensor, names, role if key in parameters else "buffer"
 
 
 def _transfers(arrays: Arrays) -> Iterator[dict[str, np.ndarray]]:
