@@ -1,0 +1,120 @@
+"""Workers on a Dask cluster, which need share no disk with the driver."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from fl_client.factory import load_factory
+from fl_shared.errors import ConfigError, FedlaneError, require
+from fl_sim.lanes import Lane, open_worker
+from fl_sim.orders import Batch, Disk, Reply, Setup
+from fl_sim.shipping import pack_setup
+
+CONNECT_SECONDS = 10
+
+
+@contextmanager
+def cluster_lanes(setup: Setup, address: str, most: int | None) -> Iterator[list[Lane]]:
+    distributed = require("distributed", "dask")
+    if setup.factory is None and (spec := setup.config.task.factory):
+        setup = replace(setup, factory=load_factory(spec, setup.root))
+    try:
+        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"no Dask scheduler answers at {address}: {error}; check the address"
+        ) from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+        except TimeoutError:
+            raise ConfigError(f"the cluster has no worker; run: dask worker {address}") from None
+        workers = sorted(client.nthreads())[:most]
+        hosts = [worker.rpartition(":")[0] for worker in workers]
+        cluster = _Cluster(client, pack_setup(setup))
+        try:
+            yield [
+                partial(cluster.serve, worker, hosts[:place].count(hosts[place]))
+                for place, worker in enumerate(workers)
+            ]
+        finally:
+            with suppress(Exception):
+                client.run(_forget, cluster.setup.key, on_error="ignore")
+
+
+class _Cluster:
+    def __init__(self, client: Any, packed: bytes) -> None:
+        self.client = client
+        self.setup = self._share(packed)
+        self._shared_file = lru_cache(32)(lambda path: self._share(path.read_bytes()))
+        self._sharing = threading.Lock()
+
+    def serve(self, worker: str, rank: int, batch: Batch) -> list[Reply]:
+        disk, orders = Disk(), batch.orders
+        with self._sharing:
+            shared = {path: self._shared_file(path) for o in orders for path in o.files if path}
+        own = {order.memory: disk.read(order.memory) for order in orders if order.assignment}
+        inputs = (self.setup.key + ".", self.setup, self._share((rank, batch, own)))
+        try:
+            replies, written = self.client.submit(
+                partial(_serve, list(shared)),
+                *inputs,
+                *shared.values(),
+                workers=[worker],
+                allow_other_workers=True,
+                pure=False,
+            ).result()
+        except Exception as error:
+            raise FedlaneError(
+                f"the cluster failed: {error!r:.300}; check that its workers are up,"
+                " with the same versions of Python and fedlane as here"
+            ) from error
+        for path, content in written.items():
+            disk.write(path, [content])
+        return replies
+
+    def _share(self, value: object) -> Any:
+        """As a task and not scattered, so that the scheduler can restore it to a new worker."""
+        return self.client.submit(partial(_same, value), pure=False)
+
+
+class _Parcel(Disk):
+    """The driver's files, as they came with a batch and go back with its replies."""
+
+    def __init__(self, files: dict[Path, bytes]) -> None:
+        self.files = files
+        self.written: dict[Path, bytes] = {}
+
+    def read(self, path: Path) -> bytes:
+        return self.files[path]
+
+    def write(self, path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+        self.written[path] = b"".join(pieces)
+
+
+_workers: dict[str, Callable[[Batch, Disk], list[Reply]]] = {}
+_turn = threading.Lock()
+"""The frameworks' random generators belong to the process, so its threads take turns."""
+
+
+def _serve(
+    paths: list[Path], key: str, packed: bytes, request: Any, *contents: bytes
+) -> tuple[list[Reply], dict[Path, bytes]]:
+    rank, batch, own = request
+    parcel = _Parcel(own | dict(zip(paths, contents, strict=True)))
+    with _turn:
+        if key not in _workers:
+            _workers[key] = open_worker(packed, rank)
+        return _workers[key](batch, parcel), parcel.written
+
+
+def _forget(key: str) -> None:
+    _workers.pop(key + ".", None)
+
+
+def _same(value: object) -> object:
+    return value

@@ -1,0 +1,102 @@
+"""Workers on this machine: in this very process, or each in its own."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from fl_shared.allocator import keep_freed_memory
+from fl_shared.errors import FedlaneError
+from fl_sim.orders import Batch, Disk, Fault, Reply, Setup
+from fl_sim.shipping import pack_setup
+from fl_sim.worker import Worker
+
+Lane = Callable[[Batch], list[Reply]]
+"""Has one worker serve a batch, and waits for it."""
+
+# Unlike multiprocessing, this never runs the user's script again, so that needs no guard.
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from fl_sim.lanes import work; work()"
+
+
+def count_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@contextmanager
+def local_lanes(setup: Setup, count: int) -> Iterator[list[Lane]]:
+    if count == 1:
+        worker = Worker(setup, 0)
+        yield [lambda batch: worker.serve(batch, Disk())]
+        return
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(count_cores() // count, 1)))
+    with ExitStack() as stack:
+        processes = [stack.enter_context(_Process(threads)) for _ in range(count)]
+        packed = pack_setup(setup)
+        for rank, process in enumerate(processes):
+            process.send((packed, rank))
+        yield [process.serve for process in processes]
+
+
+class _Process:
+    def __init__(self, threads: str) -> None:
+        limits = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), threads)
+        self._child: Any = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=limits | dict(os.environ),
+        )
+
+    def __enter__(self) -> "_Process":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._child.kill()
+        with suppress(OSError), self._child:
+            pass
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # a worker's death shows when its reply is read
+            pickle.dump(message, self._child.stdin)
+            self._child.stdin.flush()
+
+    def serve(self, batch: Batch) -> list[Reply]:
+        self.send(batch)
+        try:
+            return pickle.load(self._child.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            raise FedlaneError(
+                f"a worker ended with status {self._child.wait()};"
+                " if the system ran out of memory, set fewer workers"
+            ) from None
+
+
+def work() -> None:
+    """A worker's life. It ends when the driver does, however that ends."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    keep_freed_memory()
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a task prints must stay out of the replies
+    sys.stdout = sys.stderr
+    with suppress(EOFError, BrokenPipeError):
+        serve = open_worker(*pickle.load(requests))
+        while True:
+            pickle.dump(serve(pickle.load(requests), Disk()), replies)
+            replies.flush()
+
+
+def open_worker(packed: bytes, rank: int) -> Callable[[Batch, Disk], list[Reply]]:
+    """A worker that cannot start gives the reason for every order."""
+    try:
+        worker = Worker(pickle.loads(packed), rank)
+        _ = worker.source  # all workers import the framework at once, not each at its first order
+    except Exception as error:
+        fault = Fault.of(error)
+        return lambda batch, _: [fault] * len(batch.orders)
+    return worker.serve

@@ -1,0 +1,90 @@
+"""What a simulation gives."""
+
+import json
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_server.coordinator.run import Run
+from fl_server.export import find_version, model_bytes
+from fl_server.store import Store
+from fl_shared.errors import ConfigError, require
+from fl_shared.export import MODEL_FILE, write_plan_beside
+from fl_shared.files import write_file
+from fl_shared.tensorfile import views
+
+BEST_FILE = "best.safetensors"
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    reason: str | None
+    """Why the job ended."""
+    best_round: int
+    rounds: list[dict[str, Any]] = field(repr=False)
+    """As the server's rounds route gives them."""
+    statistics: dict[str, Any] | None = field(repr=False)
+    """Those of a table job."""
+    _models: dict[str, np.ndarray] = field(repr=False)
+    """The bytes of each model file, by its name."""
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """The last version, with the keys of an export."""
+        return views(self._models[MODEL_FILE]) if self._models else {}
+
+    @property
+    def best_weights(self) -> dict[str, np.ndarray]:
+        return views(self._models[BEST_FILE]) if BEST_FILE in self._models else self.weights
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write the model and `rounds.json`, and the best version if it is another."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in self._models.items():
+            write_file(folder / name, [content.data])
+        if self._models:
+            write_plan_beside(folder / MODEL_FILE)
+        if BEST_FILE not in self._models:
+            (folder / BEST_FILE).unlink(missing_ok=True)  # that of an earlier run would mislead
+        for name, value in {"rounds": self.rounds, "statistics": self.statistics}.items():
+            if value is not None:
+                write_file(folder / f"{name}.json", [json.dumps(value, indent=1).encode()])
+
+    def plot(self, path: str | PathLike[str] | None = None) -> Any:
+        """A matplotlib figure of each metric over the rounds, also saved if a path is given."""
+        names = list({name: None for record in self.rounds for name in record["metrics"]})
+        pyplot = require("matplotlib.pyplot", "sim")
+        panels = max(len(names), 1)
+        figure, axes = pyplot.subplots(
+            1, panels, figsize=(4 * panels, 3), squeeze=False, layout="constrained"
+        )
+        figure.suptitle(self.name if names else f"{self.name}: no metrics", parse_math=False)
+        for name, panel in zip(names, axes[0], strict=False):
+            scored = [r for r in self.rounds if r["metrics"].get(name) is not None]
+            panel.plot([r["round"] for r in scored], [r["metrics"][name] for r in scored], ".-")
+            panel.set_xlabel("round")
+            panel.set_ylabel(name, parse_math=False)
+            panel.locator_params("x", integer=True)
+            panel.grid(alpha=0.3)
+        try:
+            if path is not None:
+                figure.savefig(path, dpi=150)
+        except ValueError as error:
+            raise ConfigError(f"cannot save the plot: {error}") from None
+        return figure
+
+
+def collect_result(store: Store, run: Run) -> Result:
+    models, best = {}, run.progress.best.round if run.progress.best else run.progress.round
+    wanted = {MODEL_FILE: "latest"} | ({BEST_FILE: "best"} if best != run.progress.round else {})
+    for name, version in wanted.items() if run.progress.version else ():
+        content = bytearray().join(model_bytes(store, run, find_version(store, run, version)[1]))
+        models[name] = np.frombuffer(content, np.uint8)
+    rounds = [json.loads(record.model_dump_json()) for record in store.rounds(run.id)]
+    statistics = store.statistics(run.id)
+    return Result(run.job.name, run.progress.reason, best, rounds, statistics, models)

@@ -1,0 +1,138 @@
+"""From a user's arguments to a finished job."""
+
+import operator
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from fl_client.config import ClientConfig, SiteConfig
+from fl_client.devices import parse_device
+from fl_client.factory import Factory
+from fl_server.aggregation.algorithm import Own
+from fl_server.aggregation.rules import RULES
+from fl_server.clerk import Clerk
+from fl_server.jobfile import JobSource, read_job, with_init
+from fl_server.store import Store
+from fl_shared.errors import ConfigError
+from fl_shared.job import Job
+from fl_shared.settings import Named, parse, read_toml
+from fl_sim.cluster import cluster_lanes
+from fl_sim.crew import Crew
+from fl_sim.driver import Driver
+from fl_sim.lanes import count_cores, local_lanes
+from fl_sim.orders import Setup
+from fl_sim.pace import Pace, PerClient
+from fl_sim.progress import progress_of
+from fl_sim.result import Result, collect_result
+
+MOST_CLIENTS = 100_000
+MOST_WORKERS = 1024
+
+
+def simulate(
+    job: JobSource,
+    make_task: Factory | None = None,
+    clients: int | None = None,
+    rule: Callable[..., Any] | None = None,
+    *,
+    transforms: Mapping[str, Any] | None = None,
+    config: str | PathLike[str] | Mapping[str, Any] | None = None,
+    device: str | None = None,
+    speeds: PerClient | None = None,
+    dropout: PerClient | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: bool = True,
+) -> Result:
+    """Run a job, given as a path or a dict, with the code of the server and of the sites.
+
+    Args:
+        make_task: Every client's factory. By default, the one that `config` names.
+        clients: How many. By default, as many as the job lists or needs to start.
+        rule: `rule(updates) -> arrays`, in place of the job's rule.
+        transforms: Your own, by the names that the job calls them.
+        config: Every client's `client.toml`, as a path or a dict.
+        device: In place of the config's. With "auto", workers spread over the GPUs.
+        speeds: Rounds that a client trains in a virtual second. A list repeats over the clients.
+        dropout: The chance that a client misses a round. A list repeats over the clients.
+        workers: How many processes; by default one for each core. 1 means this very process.
+        scheduler: The address of a Dask cluster whose workers are to be used.
+    """
+    settings, init = read_job(job)
+    settings, names = _adapted(settings, rule), _names(settings, clients)
+    site, root = _site_config(config, settings, make_task, device)
+    setup = Setup(site, root, names, transforms or {}, make_task)
+    own = Own({settings.aggregate.rule.name: rule} if rule else {}, setup.transforms)
+    pace = Pace(speeds, dropout, settings.seed)
+    workers = None if workers is None else _count("workers", workers, MOST_WORKERS)
+    with ExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory(None, "fl-sim-", None, True))
+        clerk = Clerk(stack.enter_context(closing(Store(Path(folder)))), own)
+        record = clerk.register(with_init(settings, init, clerk.receive_init), pace.now())
+        lanes = stack.enter_context(
+            cluster_lanes(setup, scheduler, workers)
+            if scheduler
+            else local_lanes(setup, min(workers or count_cores(), len(names)))
+        )
+        crew = stack.enter_context(closing(Crew(lanes, may_shrink=not (workers or scheduler))))
+        show = stack.enter_context(progress_of(settings, progress))
+        return collect_result(clerk.store, Driver(clerk, record, names, pace, crew, show).finish())
+
+
+def _adapted(job: Job, rule: Callable[..., Any] | None) -> Job:
+    changes: dict[str, Any] = {"keep_versions": 1}  # and the best, which is always kept
+    if rule is not None and not callable(rule):
+        raise ConfigError("rule is no function; name a built-in rule in the job's [aggregate]")
+    if rule and job.aggregate.rule.name in RULES:
+        changes["rule"] = Named(name="own")
+    return job.model_copy(update={"aggregate": job.aggregate.model_copy(update=changes)})
+
+
+def _names(job: Job, clients: int | None) -> list[str]:
+    """Seeds and the order of sums follow names, so real sites of these names give these bytes."""
+    listed, needed = list(dict.fromkeys(job.clients.names or ())), job.clients.to_start
+    count = _count("clients", len(listed) or needed if clients is None else clients, MOST_CLIENTS)
+    if count < needed:
+        raise ConfigError(
+            f"job {job.name} starts with {needed} clients, and there are {count};"
+            " simulate more, or lower min and wait_for"
+        )
+    if listed and count > len(listed):
+        raise ConfigError(
+            f"job {job.name} admits {len(listed)} names, too few for {count} clients;"
+            " simulate fewer, or remove names"
+        )
+    return listed[:count] or [f"client-{index}" for index in range(count)]
+
+
+def _count(what: str, given: Any, most: int) -> int:
+    if not (hasattr(given, "__index__") and 1 <= given <= most):
+        raise ConfigError(f"{what} is {given!r:.40}; give a whole number from 1 to {most:,}")
+    return operator.index(given)
+
+
+def _site_config(
+    source: str | PathLike[str] | Mapping[str, Any] | None,
+    job: Job,
+    factory: Factory | None,
+    device: str | None,
+) -> tuple[SiteConfig, Path]:
+    if not (callable(factory) or (factory is None and source)):
+        raise ConfigError("make_task is no function; give a factory, or a config that has a task")
+    if source is None or isinstance(source, Mapping):
+        values, origin, root = dict(source or {}), "the config", Path.cwd()
+    else:
+        values, origin, root = read_toml(Path(source)), str(source), Path(source).absolute().parent
+    task = values.get("task", {})
+    if factory and isinstance(task, dict):
+        values["task"] = {"name": job.task, **task, "factory": "make_task", "table": None}
+    config = parse(ClientConfig, values | {"server": "", "name": "any"}, origin)
+    if config.task.name != job.task:
+        raise ConfigError(
+            f"job {job.name} is for task {job.task!r}, and {origin} has task"
+            f" {config.task.name!r}; make them the same"
+        )
+    return config.model_copy(update={"device": parse_device(device or config.device)}), root

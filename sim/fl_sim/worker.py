@@ -1,0 +1,145 @@
+"""Plays one client at a time, with the `Site` that the daemon uses."""
+
+import gc
+import pickle
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from fl_client.devices import devices_of
+from fl_client.round import Context
+from fl_client.site import Site
+from fl_client.source import FromFactory, Source, open_source
+from fl_client.step import Inputs
+from fl_shared.layout import Arrays
+from fl_shared.limits import MIB
+from fl_shared.messages import Brief
+from fl_shared.plugins import load_plugins
+from fl_shared.tensorfile import views
+from fl_sim.orders import Batch, Disk, Fault, Introduction, Order, Reply, Setup
+
+KEPT_MODELS_BYTES = 128 * MIB
+KEPT_BYTES = 1024 * MIB
+GARBAGE_BYTES = 256 * MIB
+
+
+class Worker:
+    def __init__(self, setup: Setup, rank: int) -> None:
+        """`rank` tells the workers of one machine apart."""
+        self.setup, self.rank, self.device = setup, rank, setup.config.device
+        self.transforms = load_plugins("fedlane.transforms", setup.config.plugins)
+        self.transforms |= setup.transforms
+        self._sites = _Sites()
+        self._held: dict[Path | None, Arrays] = {}
+
+    def serve(self, batch: Batch, disk: Disk) -> list[Reply]:
+        if batch.spread and self.device == "auto" and (cards := _count_cards(batch.spread)):
+            self.device = f"cuda:{self.rank % cards}"
+        return [self._attend(order, batch, disk) for order in batch.orders]
+
+    @cached_property
+    def source(self) -> Source | None:
+        """The one that all clients share. A table is each client's own."""
+        task = self.setup.config.task
+        if self.setup.factory:
+            return FromFactory(self.setup.factory, task.args)
+        return open_source(task, Context("", root=self.setup.root)) if task.factory else None
+
+    def _attend(self, order: Order, batch: Batch, disk: Disk) -> Reply:
+        site = None
+        try:
+            site = self._sites.find(order.client) or self._new_site(order.client)
+            if order.assignment is None:
+                return _introduce(site)
+            reply = self._answer(site, order, batch.brief, disk)
+            self._sites.keep(site, batch.room)
+            return reply
+        except (Exception, SystemExit) as error:
+            excuse = site.excuse_for(error) if site and isinstance(error, Exception) else None
+            return Fault.of(error, excuse)
+
+    def _answer(self, site: Site, order: Order, brief: Brief, disk: Disk) -> int:
+        assert order.assignment
+        stored = disk.read(order.memory)
+        remembered = pickle.loads(stored) if stored else {}
+        site.memory.update(remembered)
+        self._held = {path: self._held[path] for path in order.files if path in self._held}
+        for path in set(order.files) - self._held.keys():
+            self._held[path] = views(disk.read(path)) if path else {}
+        inputs = Inputs(*(self._held[path] for path in order.files))
+        try:
+            frame = site.answer(brief, order.assignment, inputs)
+            disk.write(order.frame, frame.range(0, frame.size))
+            return frame.size
+        finally:
+            if site.memory != remembered:
+                disk.write(order.memory, [pickle.dumps(site.memory)])
+            site.memory.clear()
+            site.drop_update()
+
+    def _new_site(self, client: int) -> Site:
+        setup, name = self.setup, self.setup.names[client]
+        context = Context(name, self.device, setup.root, client, len(setup.names))
+        source = self.source or self._own_table(context)
+        return Site(setup.config, context, source, {}, self.transforms)
+
+    def _own_table(self, context: Context) -> Source:
+        task = self.setup.config.task
+        assert task.table
+        paths = {
+            key: path.replace("{name}", context.name)
+            for key in ("path", "val_path")
+            if (path := getattr(task.table, key))
+        }
+        table = task.table.model_copy(update=paths)
+        return open_source(task.model_copy(update={"table": table}), context)
+
+
+class _Sites:
+    """Clients that stay built, to spare calls of the factory: the first that fit, and the last.
+
+    Evaluation visits every client in turn, so dropping the oldest would never find one.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[int, Site] = {}
+        self._last: Site | None = None
+        self._process = psutil.Process()
+        self._at_first = self._after_sweep = 0
+
+    def find(self, client: int) -> Site | None:
+        if client in self._kept:
+            return self._kept[client]
+        if self._last is None or self._last.context.index != client:
+            self._last = None
+            if self._in_use() > self._after_sweep + GARBAGE_BYTES:
+                gc.collect()  # a dropped task is often part of a cycle
+                self._after_sweep = self._in_use()
+        return self._last
+
+    def keep(self, site: Site, room: int) -> None:
+        if site.context.index in self._kept or site.learner is None:
+            return
+        self._at_first = self._at_first or self._in_use()
+        count, model = len(self._kept) + 1, sum(t.nbytes for t in site.learner.layout.tensors)
+        fits = count <= room and count * model <= KEPT_MODELS_BYTES
+        if fits and self._in_use() < self._at_first + KEPT_BYTES:
+            self._kept[site.context.index] = site
+        else:
+            self._last = site
+
+    def _in_use(self) -> int:
+        return self._process.memory_info().rss
+
+
+def _introduce(site: Site) -> Introduction:
+    traits = site.source.traits(site.context, private=site.config.privacy is not None)
+    evaluates = traits.evaluates and site.releases("losses", "metrics")
+    cards = _count_cards(traits.framework) if traits.device.startswith("cuda") else 0
+    return Introduction(replace(traits, evaluates=evaluates), cards)
+
+
+def _count_cards(framework: str) -> int:
+    return len(devices_of(framework).offer("cuda").cards)
