@@ -3,10 +3,14 @@
 import hashlib
 import logging
 import logging.handlers
+import os
 import secrets
+import threading
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 from fl_server.api import ADMIN_TOKEN_FILE
 from fl_server.store import Store
@@ -16,6 +20,7 @@ from fl_shared.limits import MIB
 
 Role = Literal["site", "viewer", "admin"]
 ADMIN = "admin"
+REFUSALS_A_MINUTE = 100
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Tokens:
     """Only hashes are stored. A token has 256 random bits, so a plain hash is enough."""
 
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self._changing = store, threading.Lock()
         self._callers = {
             hash: Caller(name, cast(Role, role)) for name, role, hash in store.tokens()
         }
@@ -39,14 +44,18 @@ class Tokens:
     def issue(self, name: str, role: Role) -> str:
         """A new token, in place of any that the name had."""
         token = f"fl_{secrets.token_urlsafe(32)}"
-        self.store.put_token(name, role, _hash(token))
-        self._callers = self._without(name) | {_hash(token): Caller(name, role)}
+        with self._changing:
+            self.store.put_token(name, role, _hash(token))
+            self._callers = self._without(name) | {_hash(token): Caller(name, role)}
         return token
 
     def revoke(self, name: str) -> bool:
-        self.store.drop_token(name)
-        before, self._callers = self._callers, self._without(name)
-        return len(before) > len(self._callers)
+        """False if the name had no token. It stops working even if the disk then fails."""
+        with self._changing:
+            self._callers = self._without(name)
+            had_one = any(holder == name for holder, _, _ in self.store.tokens())
+            self.store.drop_token(name)
+        return had_one
 
     def ensure_admin(self) -> bool:
         """Write the operator's token unless its file is there. True if it is new."""
@@ -65,17 +74,35 @@ def _hash(token: str) -> str:
 
 
 class Audit:
-    """`audit.log`: a JSON object a line. It rotates, so that strangers cannot fill the disk."""
+    """`audit.log`: a JSON object a line. It rotates, so it cannot fill the disk."""
 
     def __init__(self, folder: Path) -> None:
-        self._handler = logging.handlers.RotatingFileHandler(
+        self._handler = _PrivateLog(
             folder / "audit.log", maxBytes=64 * MIB, backupCount=9, encoding="utf-8", delay=True
         )
         self._handler.setFormatter(JsonFormatter())
+        self._minute_ends, self._refusals = 0.0, 0
 
     def record(self, event: str, **fields: object) -> None:
         entry = {"msg": event, "levelname": "INFO", "fields": fields}
         self._handler.handle(logging.makeLogRecord(entry))
 
+    def record_stranger(self, **fields: object) -> None:
+        """Rationed, or anyone could push the history out of the log."""
+        if (now := time.monotonic()) >= self._minute_ends:
+            self._minute_ends, self._refusals = now + 60, 0
+        self._refusals += 1
+        if self._refusals <= REFUSALS_A_MINUTE:
+            self.record("refused", **fields)
+        elif self._refusals == REFUSALS_A_MINUTE + 1:
+            self.record("flooded", reason="further strangers in this minute are not recorded")
+
     def close(self) -> None:
-        self._handler.close()
+        with suppress(OSError):  # a full disk
+            self._handler.close()
+
+
+class _PrivateLog(logging.handlers.RotatingFileHandler):
+    def _open(self) -> Any:
+        os.close(os.open(self.baseFilename, os.O_CREAT | os.O_WRONLY, 0o600))
+        return super()._open()

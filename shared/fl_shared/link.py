@@ -1,5 +1,6 @@
 """An HTTP connection to a fedlane server, with its failures put in plain words."""
 
+import http.client
 import ipaddress
 import json
 import ssl
@@ -18,6 +19,7 @@ from fl_shared.errors import ConfigError, FedlaneError, ProtocolError
 from fl_shared.messages import one_line
 
 BLOCK = 1 << 20
+PROXY_PASSWORD = "the proxy wants a password; set proxy = 'http://user:password@host'"
 
 
 class Unreachable(FedlaneError):
@@ -92,12 +94,15 @@ class Link:
             raise self._failure(error) from None
 
     def _refusal(self, reply: urllib3.BaseHTTPResponse) -> FedlaneError:
+        status, passing = reply.status, reply.status in (408, 429) or reply.status >= 500
         try:
-            reason = one_line(json.loads(reply.read(limits.CONTROL_BYTES))["detail"])
+            reason = one_line(json.loads(read_body(reply, limits.CONTROL_BYTES))["detail"])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            reason = f"{self.url} answered HTTP {reply.status}; check the address and any proxy"
-        passing = reply.status in (408, 429) or reply.status >= 500
-        return Unreachable(reason) if passing else Refused(reply.status, reason)
+            reason = f"{self.url} answered HTTP {status}; check the address and any proxy"
+            # These are not the server's words, so a proxy's 403 is not a revoked token.
+            if not passing and status != 413:
+                return ConfigError(PROXY_PASSWORD if status == 407 else reason)
+        return Unreachable(reason) if passing else Refused(status, reason)
 
     def _failure(self, error: BaseException) -> FedlaneError:
         while inner := error.__cause__ or _wrapped(error):
@@ -109,10 +114,11 @@ class Link:
                 f"{self.url} does not speak TLS; dial http://, or start it with --tls"
             )
         if "Tunnel connection failed: 407" in str(error):
-            return ConfigError(
-                "the proxy wants a password; set proxy = 'http://user:password@host'"
-            )
-        return Unreachable(f"cannot reach {self.url}: {getattr(error, 'strerror', None) or error}")
+            return ConfigError(PROXY_PASSWORD)
+        if isinstance(error, http.client.RemoteDisconnected) and self.url.startswith("http:"):
+            return Unreachable(f"{self.url} hung up with no answer; if it has TLS, dial https://")
+        cause = one_line(getattr(error, "strerror", None) or str(error))
+        return Unreachable(f"cannot reach {self.url}: {cause}")
 
     def _distrust(self, error: ssl.SSLCertVerificationError) -> str:
         fault = f"the certificate of {self.url} is refused: {error.verify_message.rstrip('.')}"
@@ -123,6 +129,14 @@ class Link:
         if "mismatch" in error.verify_message:
             return f"{fault}; it names {names}, so dial one of those, or give the server --url"
         return f"{fault}; its issuer is {issuer}; if you trust it, set ca_file to its certificate"
+
+
+def read_body(reply: urllib3.BaseHTTPResponse, most: int) -> bytes:
+    """At most one byte more than `most`. A single `read` would pass off a cut body as whole."""
+    body = b""
+    while len(body) <= most and (more := reply.read(most + 1 - len(body))):
+        body += more
+    return body
 
 
 def parse_url(url: str, what: str) -> Url:

@@ -1,8 +1,9 @@
 """Events go in, and actions come out. The HTTP server and the simulator drive the same one."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fl_server.coordinator.actions import Action
@@ -16,6 +17,9 @@ from fl_shared.messages import Excuse, Join, Work
 
 DEAD_AFTER = 15.0
 RETRY_SECONDS = 2.0
+STALL_SECONDS = 6.0
+"""Longer than a site waits before it repeats a request."""
+MOST_RESTARTS = 5
 
 
 @dataclass
@@ -28,6 +32,19 @@ class _Driving:
     retry_at: float = math.inf
     outcome: Any = None
     cancelled: bool = False
+    is_ending: bool = False
+    trouble: str = ""
+    troubled_until: float = -math.inf
+    restarts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By site and exchange."""
+
+    @property
+    def must_end(self) -> bool:
+        return self.cancelled and not self.is_ending
+
+    def end(self, steps: Steps[None]) -> Action | str:
+        self.steps, self.is_ending = steps, True
+        return next(steps)
 
 
 class Coordinator:
@@ -60,10 +77,15 @@ class Coordinator:
 
     def join(self, join: Join) -> str:
         """A site that joins again keeps its seat, and is asked anew about jobs it declined."""
-        for run in self._open:
+        for run, driving in self._open.items():
             run.unfit.pop(join.name, None)
             if not run.admits(join.name, join.task):
                 run.excuse(join.name, "it came back with another task")
+            elif exchange := run.seats.get(join.name):
+                # One that dies and is restarted over and over is never silent for long.
+                driving.restarts[join.name, exchange.id] += 1
+                if driving.restarts[join.name, exchange.id] >= MOST_RESTARTS:
+                    run.excuse(join.name, f"it restarted {MOST_RESTARTS} times; see the site's log")
         return self.roster.join(join, self.clock())
 
     def leave(self, name: str, reason: str) -> None:
@@ -84,11 +106,16 @@ class Coordinator:
             self.leave(name, f"it has been silent for {self.dead_after:g} s")
         return silent
 
+    def stall(self, run: Run, error: StorageError) -> None:
+        """Storage has failed a site's request. Status says so for as long as that recurs."""
+        if driving := self._open.get(run):
+            driving.trouble, driving.troubled_until = str(error), self.clock() + STALL_SECONDS
+
     def done(self, run: Run, outcome: Any) -> None:
         """Report an action's result, or its error. Trouble with storage stalls, and can pass."""
         driving = self._open[run]
         if isinstance(outcome, StorageError):
-            run.is_stalled, run.waiting_for = True, f"the server's storage: {outcome}"
+            _blame_storage(run, outcome)
             driving.retry_at = run.wake_at = self.clock() + RETRY_SECONDS
         else:
             driving.action, driving.outcome = None, outcome
@@ -100,11 +127,12 @@ class Coordinator:
         return next((run for run in self._open if run.job.task == task), None)
 
     def work(self, name: str, following: str | None) -> Work:
-        run, task = self.runs.get(following or ""), self.roster.sites[name].task
+        site = self.roster.sites[name]
+        run, task, notice = self.runs.get(following or ""), site.task, site.last_error
         ending = run.ending(name) if run and run.progress.ended and run.admits(name, task) else None
         if (run := self.current(task)) is None or not run.admits(name, task):
-            return Work(ending=ending)
-        return Work(job=run.id, assignment=run.assignment(name), ending=ending)
+            return Work(ending=ending, notice=notice)
+        return Work(job=run.id, assignment=run.assignment(name), ending=ending, notice=notice)
 
     def seat(self, name: str, exchange_id: str) -> tuple[Run, Exchange] | None:
         """The exchange with this id, if it still wants this site's answer."""
@@ -125,7 +153,7 @@ class Coordinator:
                 driving.action = self._step(run, driving)
             elif self.clock() >= driving.retry_at:
                 driving.retry_at = run.wake_at = math.inf
-                if driving.cancelled:
+                if driving.must_end:
                     driving.action = self._step(run, driving)
             else:
                 continue
@@ -144,16 +172,23 @@ class Coordinator:
                 wish = driving.steps.throw(outcome)
             elif driving.action is None:
                 wish = driving.steps.send(outcome)
-            if driving.cancelled:
-                driving.cancelled, driving.steps = False, end(run, "cancelled")
-                wish = next(driving.steps)
+            if driving.must_end:
+                wish = driving.end(end(run, "cancelled"))
         except StopIteration:
             run.waiting_for = None
             del self._open[run]
             return None
         except Exception as error:
             cause = str(error) if isinstance(error, FedlaneError) else repr(error)
-            driving.steps = end(run, "failed", cause)
-            wish = next(driving.steps)
-        run.waiting_for = wish if isinstance(wish, str) else None
-        return None if isinstance(wish, str) else wish
+            wish = driving.end(end(run, "failed", cause))
+        if not isinstance(wish, str):
+            run.waiting_for, driving.troubled_until = None, -math.inf
+            return wish
+        run.waiting_for = wish
+        if self.clock() < driving.troubled_until:
+            _blame_storage(run, driving.trouble)
+        return None
+
+
+def _blame_storage(run: Run, trouble: object) -> None:
+    run.is_stalled, run.waiting_for = True, f"the server's storage: {trouble}"

@@ -15,8 +15,8 @@ class Roster:
         """Sites whose record should be stored."""
         self.woken: set[str] = set()
         """Sites for which there is news."""
-        # Sites that were there before a restart get the usual time to show up.
-        self._started = now
+        self.listening_since = now
+        """Silence counts from here, so no site is blamed for a server that was down or frozen."""
 
     def join(self, join: Join, now: float) -> str:
         old = self.sites.get(join.name)
@@ -48,6 +48,6 @@ class Roster:
         return name in self.sites and self.sites[name].online
 
     def silent_since(self, moment: float) -> list[str]:
-        if self._started > moment:
+        if self.listening_since > moment:
             return []
         return [name for name, s in self.sites.items() if s.online and s.last_seen <= moment]

@@ -34,19 +34,26 @@ def server_of(request: Request) -> Server:
     return request.app.state.server
 
 
-def authorize(request: Request, *roles: Role) -> Caller:
+def identify(request: Request) -> Caller | None:
+    """Refuses a stranger. Gives None on a server with no tokens, where anyone may be anyone."""
     server, headers = server_of(request), request.headers
     if not server.needs_tokens:
         # A web page that the operator visits must not reach an open server through the browser.
         places = [f"//{headers.get('host', '')}", *headers.getlist("origin")]
         if not all(map(_is_local, places)):
             raise _refusal(request, 403, "a server with --no-auth answers loopback addresses only")
-        return Caller(unquote(headers.get(SITE_HEADER, "anyone")), roles[0])
+        return None
     scheme, _, token = headers.get("authorization", "").partition(" ")
     caller = server.service.tokens.find(token.strip()) if scheme.lower() == "bearer" else None
     if caller is None:
         cure = "ask the operator for one from `fl-server invite`"
         raise _refusal(request, 401, f"the token is missing, unknown or revoked; {cure}")
+    return caller
+
+
+def authorize(request: Request, *roles: Role) -> Caller:
+    if (caller := identify(request)) is None:
+        return Caller(unquote(request.headers.get(SITE_HEADER, "anyone")), roles[0])
     if caller.role not in roles:
         cure = f"use a token of role {roles[0]}"
         raise _refusal(request, 403, f"the token of {caller.name} has role {caller.role}; {cure}")
@@ -83,8 +90,12 @@ def _is_local(url: str) -> bool:
 
 def _refusal(request: Request, status: int, reason: str) -> HTTPException:
     peer = request.client.host if request.client else None
-    path = request.scope["path"][:200]
-    server_of(request).service.audit.record("refused", address=peer, path=path, reason=reason)
+    fields = {"address": peer, "path": request.scope["path"][:200], "reason": reason}
+    audit = server_of(request).service.audit
+    if status == 401:
+        audit.record_stranger(**fields)
+    else:
+        audit.record("refused", **fields)
     return HTTPException(status, reason, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
 
 

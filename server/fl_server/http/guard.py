@@ -1,10 +1,11 @@
-"""Bounds how large and how slow a request's body may be, before any route reads it."""
+"""Bounds who may send a body, and how large and how slow it may be, before any route reads it."""
 
 import asyncio
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fl_server.http.callers import identify
 from fl_shared import limits
 
 
@@ -26,6 +27,8 @@ class Guard:
 
         async def guarded() -> Message:
             nonlocal seen
+            if not seen:
+                identify(Request(scope))  # FastAPI reads a JSON body before it asks who sent it
             if declared <= most:
                 try:
                     async with asyncio.timeout(limits.IDLE_SECONDS):
