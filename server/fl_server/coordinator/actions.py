@@ -3,10 +3,37 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import BaseModel
+
 from fl_server.coordinator.exchange import Answer
 from fl_server.coordinator.records import Figures, Progress, RoundRecord, Visit
 from fl_shared.errors import FedlaneError
 from fl_shared.messages import Brief
+from fl_shared.secure.fixed_point import Scale
+from fl_shared.secure.stages import Group, Revealed, Summed
+
+
+class FixedSum(BaseModel):
+    """A secure sum whose survivors are fixed. It holds no secret, and is part of `Progress`."""
+
+    kind: Summed
+    round: int
+    exchange: str
+    group: Group
+    scale: Scale
+    weight: int
+    """The survivors' total."""
+    sizes: dict[str, int]
+    """Of each survivor's spooled frame."""
+    dropped: list[str]
+    """The sites whose masks are in the survivors' answers, and do not cancel."""
+    excused: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Unmasking:
+    sum: FixedSum
+    revealed: dict[str, Revealed]
 
 
 @dataclass(frozen=True)
@@ -15,7 +42,7 @@ class Gathered:
 
     answers: list[Answer]
     excused: dict[str, str]
-    unmasking: Any = None
+    unmasking: Unmasking | None = None
     """Under a secure sum, what it takes to remove the masks."""
 
 
@@ -54,6 +81,14 @@ class Harden:
 
 
 @dataclass(frozen=True)
+class Reopen:
+    """After a restart, find the answers that were hardened, by site and size. Gives them."""
+
+    kind: Summed
+    sizes: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Combine:
     """Write the next version. Gives the `Version`, which is not current until it is saved."""
 
@@ -68,7 +103,7 @@ class Pool:
     gathered: Gathered
 
 
-Action = Save | Inspect | Found | Harden | Combine | Pool
+Action = Save | Inspect | Found | Harden | Reopen | Combine | Pool
 
 
 class Overflow(FedlaneError):

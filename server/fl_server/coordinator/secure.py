@@ -1,4 +1,244 @@
-def masked_sum(run, kind, number, cohort): raise NotImplementedError  # -> Steps[Gathered]
-def check_secure_job(job): raise NotImplementedError
-def check_secure_answer(brief, exchange, answer): raise NotImplementedError
-def largest_secure_answer(brief, kind): raise NotImplementedError
+"""The server's course through one secure sum (Bonawitz et al. 2017), and what it checks."""
+
+from collections import Counter
+from itertools import count
+from statistics import fmean
+from uuid import uuid4
+
+from fl_server.coordinator.actions import FixedSum, Gathered, Harden, Reopen, Unmasking
+from fl_server.coordinator.exchange import Answer, Exchange, Payloads, some_of
+from fl_server.coordinator.run import Run, Steps
+from fl_shared import limits
+from fl_shared.contents import check_table
+from fl_shared.errors import ConfigError, FedlaneError, ProtocolError
+from fl_shared.job import Job
+from fl_shared.layout import Spec
+from fl_shared.messages import Brief, Kind
+from fl_shared.secure.fixed_point import MOST_SITES, Scale, grid_of_sums, summed_tensors
+from fl_shared.secure.keys import KeyPair, new_secret
+from fl_shared.secure.stages import (
+    Delivery,
+    Envelopes,
+    Group,
+    Masked,
+    Opening,
+    PublicKeys,
+    Revealed,
+    Summed,
+    Survivors,
+    majority,
+)
+from fl_shared.seeds import seeded_generator
+from fl_shared.settings import Model, parse
+
+
+def masked_sum(run: Run, kind: Summed, number: int, cohort: list[str]) -> Steps[Gathered]:
+    """It gives no answers if too few sites remain. Nothing was unmasked then, in a round."""
+    fixed = FixedSum.model_validate(run.progress.masked) if run.progress.masked else None
+    if fixed and (fixed.kind, fixed.round) == (kind, number):
+        answers = yield Reopen(kind, fixed.sizes)
+        for answer in answers:
+            answer.round = number
+            answer.asked_at = answer.answered_at = run.clock()
+    else:
+        masking = _Masking(run, kind, number)
+        fixed, answers = yield from masking.gather(cohort)
+        if fixed is None:
+            return Gathered([], masking.excused)
+        yield Harden(answers)
+        yield from run.note(masked=fixed.model_dump())
+    revealed = yield from _collect_shares(run, fixed)
+    if len(revealed) < fixed.group.threshold:
+        return Gathered([], fixed.excused)
+    return Gathered(answers, fixed.excused, Unmasking(fixed, revealed))
+
+
+class _Masking:
+    """The stages before unmasking. They reveal nothing, so they can start again with new keys."""
+
+    def __init__(self, run: Run, kind: Summed, number: int) -> None:
+        self.run, self.kind, self.number = run, kind, number
+        self.least = run.job.clients.quorum if kind == "train" else 2
+        self.excused: dict[str, str] = {}
+
+    def gather(self, cohort: list[str]) -> Steps[tuple[FixedSum | None, list[Answer]]]:
+        """Each new attempt has fewer sites or, once, a scale that fits their real weights."""
+        cohort = self._at_most(cohort)
+        scale, is_guess = self._guess_scale(cohort), self.kind == "train"
+        while len(cohort) >= self.least:
+            group = yield from self._form_group(cohort)
+            if len(cohort := group.names) < self.least:
+                break
+            sealed = yield from self._ask("shares", dict.fromkeys(cohort, group.model_dump()))
+            if len(cohort := sorted(sealed.answers)) < max(group.threshold, self.least):
+                continue
+            exchange = yield from self._ask(self.kind, _deliveries(group, sealed, scale))
+            if is_guess and (better := self._better_scale(scale, exchange.in_order)):
+                cohort, scale, is_guess = sorted(exchange.answers), better, False
+                continue
+            answers = self._usable(exchange.in_order)
+            if len(cohort := [a.site for a in answers]) >= max(group.threshold, self.least):
+                fixed = FixedSum(
+                    kind=self.kind,
+                    round=self.number,
+                    exchange=exchange.id,
+                    group=group,
+                    scale=scale,
+                    weight=sum(self._weights(answers)),
+                    sizes={answer.site: answer.size for answer in answers},
+                    dropped=sorted(sealed.answers.keys() - cohort),
+                    excused=self.excused,
+                )
+                return fixed, answers
+        return None, []
+
+    def _ask(self, stage: Kind, payloads: Payloads) -> Steps[Exchange]:
+        exchange = yield from self.run.ask(stage, self.number, payloads, payloads)
+        self.excused |= exchange.excused
+        return exchange
+
+    def _form_group(self, cohort: list[str]) -> Steps[Group]:
+        opening = Opening(sum=uuid4().hex, kind=self.kind)
+        exchange = yield from self._ask("keys", dict.fromkeys(cohort, opening.model_dump()))
+        keys = {answer.site: _record(PublicKeys, answer) for answer in exchange.in_order}
+        for name in sorted(keys, key=lambda name: -keys[name].min_peers):
+            if (wanted := keys[name].min_peers) >= len(keys):
+                del keys[name]
+                self._leave_out(name, f"it demands {wanted} peers, and has {len(keys)}; add sites")
+        threshold = max([majority(keys), *(site.min_peers + 1 for site in keys.values())])
+        return Group(sum=opening.sum, keys=keys, threshold=threshold)
+
+    def _at_most(self, cohort: list[str]) -> list[str]:
+        rng = seeded_generator(self.run.job.seed, "secure", self.kind, self.number)
+        drawn = [cohort[index] for index in rng.permutation(len(cohort))]
+        reason = f"a secure sum takes {MOST_SITES} sites, and it was not drawn"
+        self.excused |= dict.fromkeys(drawn[MOST_SITES:], reason)
+        return sorted(drawn[:MOST_SITES])
+
+    def _guess_scale(self, cohort: list[str]) -> Scale:
+        """A site's weight is known only once it has trained, so earlier rounds stand in."""
+        counted = self.run.progress.counted
+        known = [counted[name] for name in cohort if name in counted] or counted.values()
+        if self.kind == "evaluate" or not known:
+            return Scale()
+        return Scale(unit=round(fmean(site.weight for site in known)), narrow=True)
+
+    def _better_scale(self, scale: Scale, answers: list[Answer]) -> Scale | None:
+        if not answers:
+            return None
+        weight = fmean(self._weights(answers))
+        fits = scale.suits(weight) and not any(_record(Masked, a).misfit for a in answers)
+        return None if fits else Scale(unit=round(weight))
+
+    def _weights(self, answers: list[Answer]) -> list[int]:
+        return [self.run.job.aggregate.weight_of(a.contribution.examples) for a in answers]
+
+    def _usable(self, answers: list[Answer]) -> list[Answer]:
+        records = {answer.site: _record(Masked, answer) for answer in answers}
+        models = Counter(record.model_sha256 for record in records.values())
+        for name, record in records.items():
+            if record.misfit:
+                self._leave_out(name, record.misfit)
+            elif record.model_sha256 != models.most_common(1)[0][0]:
+                self._leave_out(name, "its copy of the model differs from the others'; restart it")
+        has_figures = (a for a in answers if a.arrays or self.kind == "train")
+        return [answer for answer in has_figures if answer.site not in self.excused]
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        self.excused[name] = reason
+        self.run.blame(name, f"round {self.number}: {reason}")
+
+
+def _deliveries(group: Group, shares: Exchange, scale: Scale) -> Payloads:
+    sent = {answer.site: _record(Envelopes, answer).sealed for answer in shares.in_order}
+    return {
+        name: Delivery(
+            sum=group.sum, scale=scale, sealed={p: sent[p][name] for p in sent if p != name}
+        ).model_dump()
+        for name in sent
+    }
+
+
+def _collect_shares(run: Run, fixed: FixedSum) -> Steps[dict[str, Revealed]]:
+    """Sites help with one sum a round, so a round waits for them. An evaluation is given up."""
+    request = Survivors(
+        sum=fixed.group.sum, names=list(fixed.sizes), dropped=fixed.dropped
+    ).model_dump()
+    revealed: dict[str, Revealed] = {}
+    refused: dict[str, str] = {}
+    for attempt in count():
+        asked = [name for name in fixed.sizes if name not in revealed and name not in refused]
+        exchange = yield from run.ask("unmask", fixed.round, asked, dict.fromkeys(asked, request))
+        revealed |= {answer.site: _record(Revealed, answer) for answer in exchange.in_order}
+        # A refusal lasts for this sum. The site may well take part in the next.
+        refused |= {name: run.unfit.pop(name) for name in exchange.excused if name in run.unfit}
+        missing = fixed.group.threshold - len(revealed)
+        if missing <= 0 or fixed.kind == "evaluate":
+            break
+        if len(fixed.sizes) - len(refused) < fixed.group.threshold:
+            reasons = some_of([f"{name}: {reason}" for name, reason in refused.items()], "; ")
+            raise FedlaneError(
+                f"too few sites can unmask round {fixed.round} ({reasons}), and a second sum could"
+                " expose a site; start a new job from this one's model"
+            )
+        what = f"unmasking round {fixed.round} with {missing} more of its sites"
+        for waiting_for in run.pause(attempt, what, exchange.excused):
+            run.is_stalled = True
+            yield waiting_for
+    return revealed
+
+
+def _record(model: type[Model], answer: Answer) -> Model:
+    return parse(model, answer.contribution.record, "bad record of a secure sum", ProtocolError)
+
+
+def check_secure_job(job: Job) -> None:
+    if job.clients.quorum < 2:
+        key = "min" if job.clients.min < 2 else "per_round"
+        raise ConfigError(f"a secure sum over one site hides nothing; raise {key} to 2 or more")
+    if max(job.clients.quorum, job.clients.per_round or 0) > MOST_SITES:
+        raise ConfigError(
+            f"a secure sum takes at most {MOST_SITES} sites; set per_round to that or less"
+        )
+
+
+def largest_secure_answer(brief: Brief, kind: Kind) -> int:
+    if kind == "train":
+        return sum(spec.nbytes for spec in _masked_update(brief, Scale()))
+    return limits.SUMS_BYTES if kind == "evaluate" else 0
+
+
+def check_secure_answer(brief: Brief, exchange: Exchange, answer: Answer) -> None:
+    """Only the form can be checked: a masked value is any word at all."""
+    payload, specs = exchange.payloads[answer.site], answer.arrays.specs
+    match exchange.kind:
+        case "keys":
+            keys, probe = _record(PublicKeys, answer), KeyPair(new_secret())
+            if probe.agree(keys.channel, b"") == probe.agree(keys.mask, b""):
+                raise ProtocolError("its two public keys are the same")
+        case "shares":
+            if _record(Envelopes, answer).sealed.keys() != payload["keys"].keys() - {answer.site}:
+                raise ProtocolError("it did not seal one envelope for each peer")
+        case "unmask":
+            shares = _record(Revealed, answer)
+            if [sorted(shares.seeds), sorted(shares.mask_keys)] != [
+                payload["names"],
+                payload["dropped"],
+            ]:
+                raise ProtocolError("it did not give one share for each site of the sum")
+        case _ if _record(Masked, answer).misfit:
+            check_table(specs, [])
+        case "train":
+            check_table(specs, _masked_update(brief, Scale(**payload["scale"])))
+        case "evaluate":
+            check_table(specs, [_masked_sums(spec) for spec in list(specs.values())[:256]])
+
+
+def _masked_update(brief: Brief, scale: Scale) -> list[Spec]:
+    assert brief.layout
+    return [scale.grid(tensor).masked(tensor) for tensor in summed_tensors(brief.job, brief.layout)]
+
+
+def _masked_sums(sent: Spec) -> Spec:
+    plain = Spec(name=sent.name, dtype="float64", shape=sent.shape[:-1])
+    return grid_of_sums(plain.size).masked(plain)

@@ -1,0 +1,92 @@
+"""Real numbers as unsigned words, which add up exactly and which a mask hides entirely."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fl_shared import limits
+from fl_shared.contents import control_of
+from fl_shared.job import Job
+from fl_shared.layout import DTYPES, Layout, Spec, Tensor
+from fl_shared.messages import Message
+
+MOST_SITES = 256
+_BASE = 2.0**54
+"""Of a number with several digits. `MOST_SITES` such digits add up within a word, with no carry."""
+_SMALL = 4096
+"""Arrays up to this size (counters, variances, losses) can afford a range that never matters."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Each value is a whole multiple of `step`, written in `digits` words, the lowest first."""
+
+    step: float
+    bits: int = 64
+    digits: int = 1
+
+    @property
+    def word(self) -> np.dtype:
+        return DTYPES[f"uint{self.bits}"]
+
+    def masked(self, spec: Spec) -> Spec:
+        """The array that travels in place of this one."""
+        return Spec(name=spec.name, dtype=self.word.name, shape=(*spec.shape, self.digits))
+
+    def largest(self, sites: int) -> float:
+        """If no site adds more than this, the sum cannot wrap. A little is left for rounding."""
+        return 0.999 * 2 ** (self.bits - 1) / sites * _BASE ** (self.digits - 1) * self.step
+
+    def encode(self, values: np.ndarray, weight: int) -> np.ndarray:
+        rest = np.multiply(values, weight / self.step, dtype=f"float{self.bits}")
+        np.rint(rest, out=rest)
+        words = np.empty((len(values), self.digits), f"<i{self.bits // 8}")
+        for place in range(self.digits - 1):
+            words[:, place] = digit = np.fmod(rest, _BASE)
+            rest = (rest - digit) / _BASE
+        words[:, -1] = rest
+        return words.reshape(-1).view(self.word)
+
+    def decode(self, words: np.ndarray, weight: int) -> np.ndarray:
+        digits = words.view(f"<i{self.bits // 8}").reshape(-1, self.digits)
+        values = digits[:, -1].astype(np.float64)
+        for place in reversed(range(self.digits - 1)):
+            values = values * _BASE + digits[:, place]
+        values /= weight / self.step
+        return values
+
+
+_LONG = Grid(2.0**-64, digits=3)
+
+
+class Scale(Message):
+    """How finely the large tensors of one sum are rounded."""
+
+    unit: Annotated[int, Field(ge=1, le=limits.EXAMPLES, strict=True)] = 1
+    """The weight that an average site is expected to have."""
+    narrow: bool = False
+    """32-bit words, which cost no more to send than a plain update, but have little range."""
+
+    def suits(self, mean_weight: float) -> bool:
+        """Whether rounding moves the mean by at most 2 ** -18, now that the weights are known."""
+        return self.unit <= 32 * mean_weight
+
+    def grid(self, tensor: Tensor) -> Grid:
+        if tensor.size <= _SMALL:
+            return _LONG
+        if self.narrow and tensor.role == "trainable" and tensor.wide_dtype == "float32":
+            return Grid(self.unit * 2.0**-22, bits=32)
+        return Grid(self.unit * 2.0**-28)
+
+
+def grid_of_sums(size: int) -> Grid:
+    """Large metric sums are histograms, which hold whole numbers."""
+    return _LONG if size <= _SMALL else Grid(2.0**-12)
+
+
+def summed_tensors(job: Job, layout: Layout) -> list[Tensor]:
+    """A masked update holds the change in each. Masks cancel only if no site leaves one out."""
+    controls = [control_of(tensor) for tensor in layout.trainable if job.train.scaffold]
+    return layout.trainable + controls + layout.buffers
