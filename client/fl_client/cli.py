@@ -15,6 +15,7 @@ from fl_client.devices import describe_devices, parse_device
 from fl_client.factory import build_task, load_factory
 from fl_client.memory import FolderMemory
 from fl_client.round import Context
+from fl_client.starters import Framework, next_steps, write_starter
 from fl_client.tables.settings import FileFormat
 from fl_client.transport import open_jobs
 from fl_shared.allocator import keep_freed_memory
@@ -57,6 +58,14 @@ def daemon(
         return
     if ending.state != "finished":
         raise FedlaneError(f"job {ending.name} {ending.state}: {ending.reason or 'by request'}")
+
+
+@app.command()
+def init(
+    framework: Framework, folder: Annotated[Path, Argument(help="Where to write.")] = Path()
+) -> None:
+    """Write a working task, job and config to start from. No file is overwritten."""
+    print(next_steps(folder, write_starter(framework, folder)))
 
 
 @app.command()

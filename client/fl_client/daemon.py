@@ -56,6 +56,7 @@ class Daemon:
         self._downloads: Downloads | None = None
         self._unapproved: Brief | None = None
         self._has_trained = False
+        self._notice: str | None = None
         self._shut_out: Refused | None = None
 
     def run(self) -> Ending:
@@ -93,6 +94,9 @@ class Daemon:
         following = remembered = self.memory.get(FOLLOWING, b"").decode() or None
         while True:
             work = self.transport.poll(Poll(**dict(self._pulse()), following=following))
+            if work.notice and work.notice != self._notice:
+                log.warning("the server notes: %s", work.notice)
+                self._notice = work.notice
             if ending := work.ending:
                 self._close(ending)
                 # A job that ended while the site was down gives way to one that is open now.
@@ -118,7 +122,7 @@ class Daemon:
             log.warning("round %d: the server refused: %s", assignment.round, refusal)
             if refusal.status != GONE:
                 self.site.drop_update()
-                self.transport.excuse(assignment.exchange, self.site.excuse_for(refusal))
+            self.transport.excuse(assignment.exchange, self.site.excuse_for(refusal))
         except Exception as error:
             self._fail(assignment, error)
         else:
@@ -132,6 +136,7 @@ class Daemon:
         if assignment.kind in ("train", "evaluate"):
             if not (self._downloads and assignment.model):
                 raise ProtocolError("the server asks for work on a job that has no model")
+            self.site.fit(brief)  # first, so that we make room for no model but our own
             inputs = self._downloads.inputs(assignment.model, assignment.patch, assignment.control)
         return self.site.answer(brief, assignment, inputs, time.perf_counter() - started)
 

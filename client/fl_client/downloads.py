@@ -1,6 +1,7 @@
 """The server's files that a site holds. Each is fetched once, into memory that is reused."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from fl_shared.contents import check_table, control_of
 from fl_shared.errors import ProtocolError, StorageError
 from fl_shared.frames import checksum
 from fl_shared.layout import Arrays, Spec
+from fl_shared.link import Refused
 from fl_shared.messages import Brief, File, Patch
 from fl_shared.patches import patched
 from fl_shared.tensorfile import views
@@ -31,7 +33,8 @@ class Downloads:
         self, model: File, patch: Patch | None = None, control: File | None = None
     ) -> Inputs:
         if patch and patch.base == self._model.digest != model.digest:
-            self._apply(self._patch.get(patch), model)
+            with suppress(Refused):  # the server keeps only the newest patch
+                self._apply(self._patch.get(patch), model)
         resident = self._resident.get(self.brief.resident)
         return Inputs(self._model.get(model), self._control.get(control), resident)
 

@@ -159,6 +159,14 @@ class Site:
         return {name: sums[name] for name in sums if name == "loss" or self.releases("metrics")}
 
     def _prepare(self, brief: Brief, inputs: Inputs) -> Learner:
+        learner = self.fit(brief)
+        if brief.layout and self._checked is None:
+            learner.start_from(inputs.resident)
+            self._checked = brief
+        return learner
+
+    def fit(self, brief: Brief) -> Learner:
+        """Build the task for a job, and make sure that its model is the job's."""
         config, job = self.config, brief.job
         if self.learner is None or self._job != brief.id:
             self.learner = self._checked = None
@@ -184,8 +192,6 @@ class Site:
                     f"this site's model differs from the job's: {difference};"
                     " build the same model at every site"
                 )
-            self.learner.start_from(inputs.resident)
-            self._checked = brief
         return self.learner
 
     def _state(self, job: str, counted: int) -> Arrays:

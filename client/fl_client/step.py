@@ -12,6 +12,7 @@ from fl_client.gradients import GradientPath
 from fl_client.round import PrivateSteps, Recipe, Round
 from fl_client.task import Task
 from fl_shared.codecs import PLAIN
+from fl_shared.contents import required_arrays
 from fl_shared.errors import ProtocolError, TaskError
 from fl_shared.job import Job
 from fl_shared.layout import (
@@ -77,6 +78,7 @@ class Learner:
         tensors = task.list_tensors()
         self._learned = [tensor.name for tensor in tensors if tensor.role == "trainable"]
         self.layout = self._describe(tensors)
+        self._required = required_arrays(job, self.layout)
         self._personal = [t.name for t in self.layout.tensors if t.role == "personal"]
         self._first_state = _copied(task.state, "task") | self._personal_state()
 
@@ -144,7 +146,9 @@ class Learner:
                 update = update + update.adopt(residual)
             wanted, update = update, codec.encode(update)
             kept |= prefixed("residual", (wanted - codec.decode(update, wanted)).to_numpy())
-        return Trained(examples, update.to_numpy() | arrays, kept)
+        arrays |= update.to_numpy()
+        in_order = {spec.name: arrays[spec.name] for spec in self._required}
+        return Trained(examples, in_order | arrays, kept)
 
     def _round(self, number: int, **recipe: Any) -> Round:
         job, train = self.job, self.job.train

@@ -15,7 +15,7 @@ import tenacity
 from fl_shared import limits
 from fl_shared.errors import ConfigError, ProtocolError
 from fl_shared.frames import Frame, checksum
-from fl_shared.link import BLOCK, Link, Refused, Unreachable
+from fl_shared.link import BLOCK, Link, Refused, Unreachable, read_body
 from fl_shared.messages import (
     MEDIA_TYPE,
     SESSION_HEADER,
@@ -125,14 +125,16 @@ class Transport:
             self._range = self._ceiling = max((stop - start) // 2, SMALLEST_RANGE)
             return start
         self._range = min(self._range + self._range // 4, self._ceiling)
-        return unpack(Receipt, reply).offset
+        if (wanted := unpack(Receipt, reply).offset) == start or wanted > frame.size:
+            raise ProtocolError(f"the server wants byte {wanted} after the range at byte {start}")
+        return wanted
 
     def _persist(self, attempt: Callable[[], Result]) -> Result:
         def complain(state: tenacity.RetryCallState) -> None:
             if state.attempt_number % 100 == 2 and state.outcome:
                 log.warning("%s; trying again until it works", state.outcome.exception())
 
-        # A certificate that goes wrong after it has worked is no typo, and may come right again.
+        # A certificate or a proxy that fails after it has worked is no typo, and may come right.
         passing = (Unreachable, ConfigError) if self.welcome else Unreachable
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(passing),
@@ -164,7 +166,7 @@ class Transport:
         data = pack(body) if isinstance(body, Message) else body
         headers = self._headers() | (headers or {})
         with self.link.open(method, f"/v1/site{path}", data, headers, timeout) as reply:
-            return reply.read(limits.MESSAGE_BYTES + 1)
+            return read_body(reply, limits.MESSAGE_BYTES)
 
     def _headers(self) -> dict[str, str]:
         session = self.welcome.session if self.welcome else ""
@@ -175,4 +177,4 @@ def open_jobs(link: Link, name: str, task: str) -> list[Brief]:
     """The jobs that a site could run. This needs no session, so it disturbs no daemon."""
     path, headers = f"/v1/site/jobs?task={quote(task)}", {SITE_HEADER: quote(name)}
     with link.open("GET", path, headers=headers) as reply:
-        return unpack(Briefs, reply.read(limits.MESSAGE_BYTES + 1)).briefs
+        return unpack(Briefs, read_body(reply, limits.MESSAGE_BYTES)).briefs

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fl_server.aggregation.bundles import bundled_file, find_bundles
 from fl_server.coordinator.exchange import Answer, Exchange
 from fl_server.coordinator.secure import check_secure_answer, largest_secure_answer
 from fl_server.coordinator.tables import check_record
@@ -62,13 +63,15 @@ def _check_examples(brief: Brief, examples: int) -> None:
 def _check_update(brief: Brief, answer: Answer) -> None:
     job, layout, arrays = brief.job, brief.layout, answer.arrays
     assert layout
-    check_table(arrays.specs, required_arrays(job, layout), layout.buffers)
+    check_table(arrays.specs, required := required_arrays(job, layout), layout.buffers)
+    if any(name != spec.name for name, spec in zip(arrays, required, strict=False)):
+        raise ProtocolError("the tensors are not in the layout's order, with buffers last")
     if job.privacy and (changed := [t.name for t in layout.buffers if t.name in arrays]):
         raise ProtocolError(
             f"buffer {changed[0]!r} changed, which central privacy cannot hide;"
             " use GroupNorm for BatchNorm, or list the layer under personal"
         )
-    answer.peak = max((peak_of(arrays, name) for name in arrays), default=0)
+    answer.peak = _peak_of_all(arrays)
     if (codec := job.aggregate.codec) is not PLAIN:
         for tensor in layout.trainable:
             codec.check(arrays, tensor)
@@ -88,6 +91,14 @@ def _check_model(brief: Brief, answer: Answer) -> None:
         check_table(answer.arrays.specs, layout.travelling + layout.resident)
         for tensor in layout.trainable:
             peak_of(answer.arrays, tensor.name)
+
+
+def _peak_of_all(arrays: ArrayFile) -> float:
+    few = bundled_file(arrays, find_bundles(arrays.specs.values(), lambda _: True))
+    try:
+        return max((peak_of(few, name) for name in few), default=0)
+    except ProtocolError:
+        return max(peak_of(arrays, name) for name in arrays)  # which names the very tensor
 
 
 def peak_of(arrays: ArrayFile, name: str) -> float:

@@ -13,19 +13,29 @@ from fl_server.admission import largest_answer, peak_of
 from fl_server.aggregation.algorithm import Own, build_algorithm
 from fl_server.aggregation.combine import Combination
 from fl_server.aggregation.figures import pool
-from fl_server.coordinator.actions import Action, Combine, Found, Harden, Inspect, Pool, Save
+from fl_server.coordinator.actions import (
+    Action,
+    Combine,
+    Found,
+    Harden,
+    Inspect,
+    Pool,
+    Reopen,
+    Save,
+)
 from fl_server.coordinator.exchange import Answer
 from fl_server.coordinator.records import JobRecord, Progress, Version
 from fl_server.coordinator.run import Run
 from fl_server.coordinator.tables import refuse_unlisted
 from fl_server.store import Store
 from fl_shared import limits
-from fl_shared.errors import ConfigError, FedlaneError, StorageError
+from fl_shared.errors import ConfigError, FedlaneError, ProtocolError, StorageError
 from fl_shared.export import PLAN_KEY
 from fl_shared.files import sync_folder
+from fl_shared.frames import read_frame
 from fl_shared.job import Job
 from fl_shared.layout import DTYPES, Tensor
-from fl_shared.messages import Brief, File
+from fl_shared.messages import Brief, File, pack, unpack
 from fl_shared.tensorfile import ArrayFile, stream
 
 log = logging.getLogger(__name__)
@@ -41,6 +51,7 @@ class Clerk:
         brief = Brief(id=uuid4().hex, job=job, plan=self._inherited_plan(job))
         if job.table:
             refuse_unlisted(job, brief.plan)
+        _check_portable(brief)
         record = JobRecord(brief=brief, progress=Progress(submitted_at=now))
         self.store.save(brief.id, Save(record.progress, brief=brief))
         return record
@@ -64,7 +75,7 @@ class Clerk:
     def _perform(self, run: Run, action: Action) -> Any:
         match action:
             case Save():
-                self.store.save(run.id, action)
+                self.store.save(run.id, action, _must_be_durable(run.job, action))
                 if action.round or action.progress.ended:
                     self.tidy(run, action.progress)
             case Inspect(updates):
@@ -76,6 +87,9 @@ class Clerk:
                     with answer.arrays.path.open("r+b") as file:
                         os.fsync(file.fileno())
                 sync_folder(self.store.spool_folder(run.id))
+            case Reopen(kind, sizes):
+                paths = {site: self.store.spool_path(run.id, site, kind) for site in sizes}
+                return [Answer(s, *read_frame(paths[s], size), size) for s, size in sizes.items()]
             case Combine():
                 assert run.brief.layout
                 algorithm, shelf = build_algorithm(run.job, self.own), self.store.shelf(run.id)
@@ -146,6 +160,26 @@ class Clerk:
             return json.loads(init.metadata.get(PLAN_KEY, "null")) if init and job.table else None
         except (StorageError, ValueError):
             raise ConfigError("init names no uploaded model; use `fl-server submit`") from None
+
+
+def _must_be_durable(job: Job, save: Save) -> bool:
+    """A cohort or an evaluation that a power cut takes is simply made again, unless it is secret."""
+    is_commit = save.round or save.brief or save.progress.ended
+    return bool(is_commit or job.privacy or job.aggregate.secure)
+
+
+def _check_portable(brief: Brief) -> None:
+    """A job that cannot be sent to sites, or read back after a restart, must not be stored."""
+    try:
+        stored = Brief.model_validate_json(brief.model_dump_json())
+        is_intact = unpack(Brief, pack(brief)).job == brief.job == stored.job
+    except (ValueError, OverflowError, TypeError, ProtocolError):
+        is_intact = False
+    if not is_intact:
+        raise ConfigError(
+            "the job holds a value that cannot be sent; use finite numbers within 64 bits,"
+            f" valid text, and at most {limits.NESTING - 4} levels of lists and tables"
+        )
 
 
 def _check_init(path: Path) -> None:

@@ -20,6 +20,7 @@ from fl_server.coordinator.coordinator import DEAD_AFTER
 from fl_server.coordinator.run import Run
 from fl_server.http.app import create_app
 from fl_server.http.callers import Server
+from fl_server.http.connection import Connection
 from fl_server.jobfile import read_job, with_init
 from fl_server.service import Listener, Service
 from fl_server.store import Store
@@ -115,7 +116,9 @@ class _Http(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
+            http=Connection,
             ws="none",
+            server_header=False,
             limit_concurrency=limits.CONNECTIONS,
             timeout_keep_alive=limits.IDLE_SECONDS,
             timeout_graceful_shutdown=3,

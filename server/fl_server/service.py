@@ -13,20 +13,20 @@ from fl_server import reporting
 from fl_server.access import Audit, Tokens
 from fl_server.clerk import Clerk
 from fl_server.coordinator.actions import Action, Save
-from fl_server.coordinator.coordinator import DEAD_AFTER, Coordinator
-from fl_server.coordinator.records import RoundRecord, SiteRecord
+from fl_server.coordinator.coordinator import DEAD_AFTER, RETRY_SECONDS, Coordinator
+from fl_server.coordinator.records import Progress, SiteRecord
 from fl_server.coordinator.run import Run
 from fl_server.export import NotFound
 from fl_server.store import Store
 from fl_shared.errors import FedlaneError, StorageError
 from fl_shared.job import Job
-from fl_shared.messages import Excuse, Work
+from fl_shared.messages import Brief, Excuse, Work
 from fl_shared.settings import unknown
 
 log = logging.getLogger(__name__)
 
-Listener = Callable[[Job, str, RoundRecord], None]
-"""Is told the job, its id and each completed round, in a thread of its own."""
+Listener = Callable[[Brief, Progress], None]
+"""Is told of each completed round and of a job's end, in a thread of its own."""
 
 TICK_SECONDS = 0.5
 POLL_SECONDS = 20.0
@@ -106,8 +106,11 @@ class Service:
 
     async def cancel(self, run: Run) -> None:
         self.coordinator.cancel(run)
+        patience = self.clock() + 2 * RETRY_SECONDS
         self.settle()
         while self.is_running and not run.progress.ended:
+            if self.clock() > patience and run.is_stalled:
+                raise StorageError(f"the job will be cancelled; it waits for {run.waiting_for}")
             await asyncio.sleep(0.01)
 
     async def work(self, name: str, following: str | None) -> Work:
@@ -142,7 +145,8 @@ class Service:
         self.settle()
 
     def _work_off(self, run: Run, action: Action, changed: list[SiteRecord]) -> Any:
-        self._put_sites(changed)  # first, so that a stored cohort's sites are known on a restart
+        if changed:  # first, so that a stored cohort's sites are known after a restart
+            self._put_sites(changed)
         outcome = self.clerk.perform(run, action)
         if isinstance(action, Save) and not isinstance(outcome, Exception):
             with suppress(StorageError):
@@ -152,15 +156,20 @@ class Service:
     def _report(self, run: Run, save: Save) -> None:
         if record := reporting.completed_round(self.store, run, save):
             reporting.log_round(run, record)
+        if record or save.progress.ended:
             for listener in self.listeners:
-                self._telling.submit(listener, run.job, run.id, record)
+                self._telling.submit(listener, run.brief, save.progress)
         if (progress := save.progress).ended:
             log.info(
                 "%s: %s", run.job.name, ": ".join(filter(None, [progress.state, progress.reason]))
             )
 
     async def _tick(self) -> None:
+        now = self.clock()
         while self.is_running:
+            before, now = now, self.clock()
+            if now - before > TICK_SECONDS + self.coordinator.dead_after / 2:
+                self.roster.listening_since = now
             for name in self.coordinator.drop_silent_sites():
                 log.warning("%s is silent, and counts as offline", name)
             self.settle()

@@ -1,8 +1,12 @@
 """A folder of safetensors files, each named by its hash."""
 
+import mmap
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
+from weakref import WeakValueDictionary
 
 import xxhash
 
@@ -13,10 +17,13 @@ from fl_shared.frames import checksum
 from fl_shared.messages import File
 from fl_shared.tensorfile import ArrayFile
 
+WRITE_BEHIND = 4 * limits.MIB
+
 
 class Shelf:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._mapped = WeakValueDictionary[str, mmap.mmap]()
         self._sound: dict[str, tuple[int, int]] = {}
         """The size and time at which each file was last known to match its hash."""
 
@@ -29,9 +36,12 @@ class Shelf:
         self.folder.mkdir(parents=True, exist_ok=True)
         hashing = xxhash.xxh3_128()
         with scratch_file(self.folder) as file:
+            flushed = 0
             for chunk in chunks:
                 hashing.update(chunk)
                 file.write(chunk)
+                if file.tell() - flushed >= WRITE_BEHIND:
+                    flushed = _start_writing_out(file, flushed)
             if check:
                 file.flush()
                 check(Path(file.name))
@@ -57,6 +67,14 @@ class Shelf:
     def open(self, file: File) -> ArrayFile:
         return ArrayFile.open(self.verify(file.digest))
 
+    def mapped(self, digest: str) -> memoryview:
+        """A file's bytes, shared by all who download it now, and sent with no copy of ours."""
+        if (mapping := self._mapped.get(digest)) is None:
+            with self.path(digest).open("rb") as file:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._mapped[digest] = mapping
+        return memoryview(mapping)
+
     def keep_only(self, digests: set[str]) -> None:
         for path in self.folder.glob("*.safetensors"):
             if path.stem not in digests:
@@ -72,3 +90,13 @@ class Shelf:
                 f"{self.path(digest)} is missing; restore it from a backup"
             ) from None
         return status.st_size, status.st_mtime_ns
+
+
+def _start_writing_out(file: IO[bytes], start: int) -> int:
+    """Have the disk work while we compute, so that little is left for the final fsync.
+
+    On Linux this advice starts the write, and drops no page that is still being written.
+    """
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+    return file.tell()

@@ -75,9 +75,9 @@ class Spool:
         except OSError as error:
             if isinstance(error, TimeoutError):
                 raise
-            fault = f"cannot spool an upload: {error.strerror}; check the disk's space"
-            seat[0].is_stalled, seat[0].waiting_for = True, f"the server's storage: {fault}"
-            raise StorageError(fault) from None
+            fault = StorageError(f"cannot spool an upload: {error.strerror}; free some disk space")
+            self.service.coordinator.stall(seat[0], fault)
+            raise fault from None
         if upload.offset == upload.size:
             upload.sealing = asyncio.create_task(self._seal(site, upload, *seat))
             await asyncio.shield(upload.sealing)

@@ -46,7 +46,6 @@ class Store:
         self._db = sqlite3.connect(folder / DATABASE, check_same_thread=False)
         with self._transaction() as db:
             db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA synchronous = FULL")
             found = db.execute("PRAGMA user_version").fetchone()[0]
             if found == 0:
                 db.executescript(SCHEMA)
@@ -82,7 +81,7 @@ class Store:
         ]
 
     def put_sites(self, sites: Iterable[SiteRecord]) -> None:
-        with self._transaction() as db:
+        with self._transaction(durable=False) as db:
             rows = ((site.name, site.model_dump_json()) for site in sites)
             db.executemany("REPLACE INTO sites VALUES (?, ?)", rows)
 
@@ -98,9 +97,10 @@ class Store:
             for brief, progress in rows
         ]
 
-    def save(self, job: str, save: Save) -> None:
+    def save(self, job: str, save: Save, durable: bool = True) -> None:
+        """What is not durable outlasts a crash of the process, but perhaps not a power cut."""
         progress = save.progress
-        with self._transaction() as db:
+        with self._transaction(durable) as db:
             db.execute("REPLACE INTO progress VALUES (?, ?)", (job, progress.model_dump_json()))
             if save.brief:
                 db.execute(
@@ -139,13 +139,6 @@ class Store:
         query = "SELECT record FROM visits WHERE job = ? AND round = ? ORDER BY site"
         return [Visit.model_validate_json(r) for (r,) in self._rows(query, job, round)]
 
-    def visits_of(self, job: str, site: str) -> list[Visit]:
-        query = (
-            "SELECT record FROM visits WHERE job = ?1 AND site = ?2"
-            " AND round IN (SELECT round FROM rounds WHERE job = ?1) ORDER BY round"
-        )
-        return [Visit.model_validate_json(r) for (r,) in self._rows(query, job, site)]
-
     def statistics(self, job: str) -> dict[str, Any] | None:
         return json.loads(
             self._rows("SELECT statistics FROM jobs WHERE id = ?", job)[0][0] or "null"
@@ -165,10 +158,13 @@ class Store:
             return db.execute(query, values).fetchall()
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, durable: bool = True) -> Iterator[sqlite3.Connection]:
         try:
-            with self._lock, nullcontext() if self._db.in_transaction else self._db:
-                yield self._db
+            with self._lock:
+                if is_outermost := not self._db.in_transaction:
+                    self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                with self._db if is_outermost else nullcontext():
+                    yield self._db
         except sqlite3.DatabaseError as error:
             is_passing = isinstance(error, sqlite3.OperationalError)
             cure = "check the disk's free space" if is_passing else "restore it from a backup"

@@ -35,6 +35,8 @@ class Codec(Option):
 
     def parts(self, spec: Spec) -> list[Spec]:
         """The arrays that stand on the wire for this tensor's difference."""
+        if spec.dtype == spec.wide_dtype:
+            return [spec]
         return [Spec(name=spec.name, dtype=spec.wide_dtype, shape=spec.shape)]
 
     def encode(self, vector: Vector) -> Vector:

@@ -1,5 +1,6 @@
 """What the three commands share: their logs, and one line for each error."""
 
+import errno
 import json
 import logging
 import sys
@@ -64,6 +65,8 @@ def run_command(command: Callable[[], object]) -> None:
     except FedlaneError as error:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            sys.exit(f"error: cannot write a file: {error.strerror}; free some disk space")
         if error.filename is None:
             raise
         sys.exit(f"error: cannot use {error.filename}: {error.strerror}; check the path")

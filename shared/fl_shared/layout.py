@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Literal, Self, TypeVar
 
 import ml_dtypes
@@ -44,7 +44,7 @@ class Spec(BaseModel):
 
     name: TensorName
     dtype: Annotated[str, AfterValidator(_check_dtype)]
-    shape: Annotated[tuple[Extent, ...], Field(max_length=limits.DIMENSIONS)]
+    shape: Annotated[tuple[Extent, ...], Field(max_length=limits.DIMENSIONS, fail_fast=True)]
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -54,8 +54,7 @@ class Spec(BaseModel):
 
     @staticmethod
     def of(name: str, array: np.ndarray) -> "Spec":
-        dtype = _DTYPE_NAMES.get(array.dtype) or str(array.dtype)
-        return Spec(name=name, dtype=dtype, shape=array.shape)
+        return _spec(name, array.dtype, array.shape)
 
     @property
     def size(self) -> int:
@@ -79,11 +78,20 @@ class Spec(BaseModel):
         return f"{self.dtype}{list(self.shape)}"
 
 
+def dtype_name(dtype: np.dtype) -> str:
+    return _DTYPE_NAMES.get(dtype) or str(dtype)  # NumPy works out `.name` anew each time
+
+
+@lru_cache(1 << 14)
+def _spec(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Spec:
+    return Spec(name=name, dtype=dtype_name(dtype), shape=shape)
+
+
 class Tensor(Spec):
     """One of a model's tensors."""
 
     role: Role
-    aliases: tuple[TensorName, ...] = ()
+    aliases: Annotated[tuple[TensorName, ...], Field(fail_fast=True)] = ()
     """The other names of a tied tensor."""
     digest: Annotated[str, Field(max_length=64)] = ""
     """The hash of a frozen tensor's values."""
@@ -94,7 +102,7 @@ class Tensor(Spec):
 class Layout(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    tensors: Annotated[tuple[Tensor, ...], Field(max_length=limits.TENSORS)]
+    tensors: Annotated[tuple[Tensor, ...], Field(max_length=limits.TENSORS, fail_fast=True)]
 
     @model_validator(mode="after")
     def _check_tensors(self) -> Self:
@@ -108,7 +116,8 @@ class Layout(BaseModel):
     @cached_property
     def travelling(self) -> list[Tensor]:
         """What a model version holds, in the order in which it is stored."""
-        return aligned(t for t in self.tensors if t.role in ("trainable", "buffer"))
+        tensors = aligned(t for t in self.tensors if t.role in ("trainable", "buffer"))
+        return sorted(tensors, key=lambda t: (-DTYPES[t.dtype].itemsize, t.role, t.dtype))
 
     @cached_property
     def resident(self) -> list[Tensor]:

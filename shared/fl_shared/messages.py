@@ -15,6 +15,8 @@ PROTOCOL = 1
 MEDIA_TYPE = "application/msgpack"
 SITE_HEADER = "Fedlane-Site"
 SESSION_HEADER = "Fedlane-Session"
+_LIST_TAGS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_TABLE_TAGS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 
 Kind = Literal["statistics", "layout", "train", "evaluate", "keys", "shares", "unmask"]
 JobState = Literal["waiting", "running", "finished", "failed", "cancelled"]
@@ -94,7 +96,7 @@ class Brief(Message):
 
 
 class Briefs(Message):
-    briefs: list[Brief]
+    briefs: list[Brief] = Field(fail_fast=True)
 
 
 class Assignment(Message):
@@ -129,13 +131,15 @@ class Work(Message):
     """The job that the site is part of now."""
     assignment: Assignment | None = None
     ending: Ending | None = None
+    notice: Line | None = None
+    """Why the site's latest answer did not count, until an update counts again."""
 
 
 class Contribution(Message):
     """A site's answer: the header of the frame that it uploads."""
 
     examples: Annotated[int, Field(ge=0, le=limits.EXAMPLES, strict=True)] = 0
-    tensors: Annotated[list[Spec], Field(max_length=3 * limits.TENSORS)] = Field(default=[])
+    tensors: list[Spec] = Field(default=[], fail_fast=True)
     layout: Layout | None = None
     record: dict[str, Any] = Field(default={})
     """The counterpart of an assignment's payload."""
@@ -166,44 +170,35 @@ def unpack(model: type[Model], data: bytes | bytearray | memoryview) -> Model:
     if len(data) > limits.MESSAGE_BYTES:
         raise ProtocolError(f"{source}: it is over {limits.MESSAGE_BYTES} bytes")
     try:
-        values = _Containers().unpack(data)
+        _check_extent(data)
+        values = msgpack.unpackb(
+            data, max_array_len=3 * limits.TENSORS, max_map_len=limits.TENSORS, max_ext_len=0
+        )
+    except (IndexError, msgpack.OutOfData):
+        raise ProtocolError(f"{source}: it is cut short") from None
     except (ValueError, msgpack.UnpackException) as error:
         raise ProtocolError(f"{source}: {str(error) or 'it is not msgpack'}") from None
     return parse(model, values, source, ProtocolError)
 
 
-class _Containers:
-    """Bounds what a message can build: a byte on the wire can be a 64-byte list in memory."""
-
-    MOST = 20 * limits.TENSORS
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def unpack(self, data: bytes | bytearray | memoryview) -> Any:
-        values = msgpack.unpackb(
-            data,
-            list_hook=self._count,
-            object_hook=self._count,
-            max_array_len=min(len(data), self.MOST),
-            max_map_len=min(len(data), self.MOST),
-            max_ext_len=0,
-        )
-        check_nesting(values)
-        return values
-
-    def _count(self, container: Any) -> Any:
-        self.count += 1
-        if self.count > self.MOST:
-            raise ValueError(f"it has over {self.MOST} lists and tables")
-        return container
-
-
-def check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(limits.NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return
-        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
-    raise ValueError(f"it nests deeper than {limits.NESTING} levels")
+def _check_extent(data: bytes | bytearray | memoryview) -> None:
+    """Walk a message and build nothing: a byte on the wire can be a 64-byte list in memory."""
+    walker = msgpack.Unpacker(max_buffer_size=len(data))
+    walker.feed(data)
+    left, total = [1], 1
+    while left:
+        if not left[-1]:
+            left.pop()
+            continue
+        left[-1] -= 1
+        if (tag := data[walker.tell()]) in _LIST_TAGS:
+            left.append(walker.read_array_header())
+        elif tag in _TABLE_TAGS:
+            left.append(2 * walker.read_map_header())
+        else:
+            walker.skip()
+            continue
+        if (total := total + left[-1]) > limits.MESSAGE_VALUES:
+            raise ValueError(f"it holds over {limits.MESSAGE_VALUES} values")
+        if len(left) > limits.NESTING + 1:
+            raise ValueError(f"it nests deeper than {limits.NESTING} levels")

@@ -5,6 +5,7 @@ The safetensors library wants a whole model in memory; this module never does.
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 
@@ -63,7 +64,7 @@ class ArrayFile(Arrays):
     """Arrays that lie end to end in a file. It holds no handle, so thousands can be in use."""
 
     def __init__(self, path: Path, specs: Sequence[Spec], start: int) -> None:
-        self.path = path
+        self.path, self.start = path, start
         self.specs = {spec.name: spec for spec in specs}
         self.metadata: dict[str, str] = {}
         self._starts = dict(zip(self.specs, offsets(specs, start), strict=False))
@@ -117,6 +118,7 @@ def _data_start(prefix: bytes) -> int:
     return 8 + length
 
 
+@lru_cache(4)  # every version of a model has the same table
 def _parse_table(text: bytes, data_size: int) -> tuple[list[Spec], dict[str, str]]:
     try:
         table = json.loads(text)

@@ -1,10 +1,14 @@
 """The next version: the rule, then the server's transforms, then one cast."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 
 from fl_server.aggregation.algorithm import Algorithm
+from fl_server.aggregation.bundles import bundled, bundled_file, find_bundles
 from fl_server.aggregation.rules import Combiner, weighted_mean
 from fl_server.aggregation.unmasking import unmasked_mean
 from fl_server.aggregation.updates import Decoded, Update
@@ -23,6 +27,9 @@ from fl_shared.tensorfile import serialize, stream
 from fl_shared.transforms import Step
 from fl_shared.vector import Vector
 
+MOST_AHEAD = 1 << 23
+"""Elements in a tensor, above which holding four at once costs too much memory."""
+
 
 class Combination:
     """One round's arithmetic. It holds one tensor at a time, unless a transform needs them all."""
@@ -40,27 +47,31 @@ class Combination:
         self.job, self.layout, self.algorithm = job, layout, algorithm
         self.progress, self.old, self.shelf, self.action = progress, progress.version, shelf, action
         self.answers = action.gathered.answers
-        self.base = shelf.open(self.old.model)
+        self.frames = {answer.site: answer.arrays for answer in self.answers}
+        self.base, self.tensors = shelf.open(self.old.model), layout.travelling
         self.old_state: Arrays = shelf.open(self.old.state) if self.old.state else {}
         self.state: dict[str, np.ndarray] = {}
         self.patch: dict[str, np.ndarray] = {}
-        self.rng = seeded_generator(job.seed, "server", progress.round + 1)
-
-        changed = [t for t in layout.buffers if any(t.name in a.arrays for a in self.answers)]
-        self.moving = {tensor.name: tensor for tensor in layout.trainable + changed}
-        self.controls = {c.name: c for c in map(control_of, layout.trainable)}
 
     def write(self) -> Version:
-        gathered = self.action.gathered
+        gathered, settings = self.action.gathered, self.job.aggregate
+        # Where each element depends on its own place alone, tensors can be joined and shared out.
+        is_elementwise = self.algorithm.rule.elementwise and not gathered.unmasking
+        if is_elementwise and not (
+            self.algorithm.chain or settings.compression or settings.download_compression
+        ):
+            self._bundle()
         if gathered.unmasking:
             combine = combine_controls = unmasked_mean(gathered, self.base)
         else:
             updates = [self._update(answer) for answer in self.answers]
-            combine = self.algorithm.rule.over(updates, list(self.moving.values()))
+            combine = self.algorithm.rule.over(updates, list(self._moving.values()))
             combine_controls = self._mean_control
+        trainable = [tensor for tensor in self.tensors if tensor.role == "trainable"]
+        combined = (_ahead if is_elementwise else map)(combine, trainable)
         with np.errstate(all="ignore"):
-            model = self.shelf.add(stream(self.layout.travelling, self._tensors(combine)))
-        version = Version(model=model)
+            arrays = self._tensors(combine, self._steps(trainable, combined))
+            version = Version(model=self.shelf.add(stream(self.layout.travelling, arrays)))
         if self.state:
             version.state = self.shelf.add(serialize(self.state))
         if self.patch:
@@ -70,37 +81,59 @@ class Combination:
             version.control, version.control_weight = self._next_control(combine_controls)
         return version
 
+    def _bundle(self) -> None:
+        bundles = find_bundles(self.tensors, lambda tensor: tensor.role == "trainable")
+        self.tensors, self.base = bundled(self.tensors, bundles), bundled_file(self.base, bundles)
+        self.frames = {site: bundled_file(frame, bundles) for site, frame in self.frames.items()}
+
+    @cached_property
+    def _moving(self) -> dict[str, Tensor]:
+        """The trainable tensors, and the buffers that some site changed."""
+        frames = self.frames.values()
+        return {
+            tensor.name: tensor
+            for tensor in self.tensors
+            if tensor.role == "trainable" or any(tensor.name in frame for frame in frames)
+        }
+
+    @cached_property
+    def _controls(self) -> dict[str, Tensor]:
+        return {control.name: control for control in map(control_of, self.layout.trainable)}
+
     def _update(self, answer: Answer) -> Update:
         settings, examples = self.job.aggregate, answer.contribution.examples
         staleness = self.progress.round + 1 - answer.round
         scale = (1 + staleness) ** -settings.buffer.staleness_exponent if settings.buffer else 1
-        arrays = Decoded(answer.arrays, self.base, self.moving, settings.codec, scale)
+        arrays = Decoded(self.frames[answer.site], self.base, self._moving, settings.codec, scale)
         return Update(answer.site, examples, settings.weight_of(examples), arrays)
 
-    def _tensors(self, combine: Combiner) -> Iterator[np.ndarray]:
-        steps = self._steps(combine)
-        for tensor in self.layout.travelling:
+    def _tensors(self, combine: Combiner, steps: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        for tensor in self.tensors:
             if tensor.role == "trainable":
                 yield _finite(tensor.name, self._advance(tensor, next(steps)))
-            elif tensor.name in self.moving:
+            elif tensor.name in self._moving:
                 yield self._buffer(tensor, combine(tensor))
             else:
                 yield self.base[tensor.name]
 
-    def _steps(self, combine: Combiner) -> Iterator[np.ndarray]:
+    def _steps(
+        self, trainable: list[Tensor], combined: Iterator[np.ndarray]
+    ) -> Iterator[np.ndarray]:
         """What to add to each trainable tensor."""
-        chain, trainable = self.algorithm.chain, self.layout.trainable
-        if not chain:
-            yield from map(combine, trainable)
+        if not (chain := self.algorithm.chain):
+            yield from combined
             return
+        rng = seeded_generator(self.job.seed, "server", self.progress.round + 1)
         for group in [[tensor] for tensor in trainable] if chain.elementwise else [trainable]:
-            yield from self._transformed(group, combine)
+            yield from self._transformed(group, combined, rng)
 
-    def _transformed(self, group: Sequence[Tensor], combine: Combiner) -> Iterator[np.ndarray]:
+    def _transformed(
+        self, group: Sequence[Tensor], combined: Iterator[np.ndarray], rng: np.random.Generator
+    ) -> Iterator[np.ndarray]:
         chain = self.algorithm.chain
-        gradient = Vector({t.name: np.negative(combine(t)).reshape(t.shape) for t in group})
+        gradient = Vector({t.name: np.negative(next(combined)).reshape(t.shape) for t in group})
         weights = Vector({t.name: self.base[t.name] for t in group}).widened()
-        step = Step(weights=weights, start=weights, round=self.progress.round + 1, rng=self.rng)
+        step = Step(weights=weights, start=weights, round=self.progress.round + 1, rng=rng)
         gradient, state = chain.apply(gradient, chain.load(self.old_state, weights), step)
         self.state |= {key: _finite(key, array) for key, array in chain.dump(state).items()}
         return (np.negative(np.ravel(gradient[tensor.name])) for tensor in group)
@@ -130,7 +163,7 @@ class Combination:
     def _mean_control(self, control: Tensor) -> np.ndarray:
         weights = [self.job.aggregate.weight_of(a.contribution.examples) for a in self.answers]
         updates = [
-            Update(a.site, 0, 0, Decoded(a.arrays, self.base, self.controls, PLAIN))
+            Update(a.site, 0, 0, Decoded(a.arrays, self.base, self._controls, PLAIN))
             for a in self.answers
         ]
         return weighted_mean(updates, weights, control)
@@ -152,8 +185,21 @@ class Combination:
                 new += old.read(control.name) * (self.old.control_weight / total)
             return _finite(control.name, new.astype(DTYPES[control.dtype], copy=False))
 
-        controls = list(self.controls.values())
+        controls = list(self._controls.values())
         return self.shelf.add(stream(controls, map(updated, controls))), total
+
+
+def _ahead(combine: Combiner, tensors: Sequence[Tensor]) -> Iterator[np.ndarray]:
+    """Like `map`, but other threads reduce the next tensors while this one writes the last."""
+    if len(tensors) < 2 or max(tensor.size for tensor in tensors) > MOST_AHEAD:
+        yield from map(combine, tensors)
+        return
+    with ThreadPoolExecutor(2) as threads:
+        queue = deque(threads.submit(combine, tensor) for tensor in tensors[:2])
+        for following in tensors[2:]:
+            queue.append(threads.submit(combine, following))
+            yield queue.popleft().result()
+        yield from (future.result() for future in queue)
 
 
 def _finite(name: str, array: np.ndarray) -> np.ndarray:

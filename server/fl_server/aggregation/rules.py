@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -23,6 +23,9 @@ STACK_BUDGET = 1 << 22
 
 
 class Rule(Option):
+    elementwise: ClassVar[bool] = False
+    """True if each element of the result follows from that element of the updates alone."""
+
     def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
         raise NotImplementedError
 
@@ -35,6 +38,7 @@ class Mean(Rule):
     """FedAvg (McMahan et al. 2017). Counters and flags take the maximum."""
 
     name = "mean"
+    elementwise = True
 
     def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
         weights = [update.weight for update in updates]
@@ -51,6 +55,7 @@ class Median(Rule):
     """The median of each coordinate (Yin et al. 2018)."""
 
     name = "median"
+    elementwise = True
 
     def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:
         return partial(_trimmed_mean, updates, (len(updates) - 1) // 2)
@@ -60,6 +65,7 @@ class TrimmedMean(Rule):
     """Each coordinate's mean, without the share `trim` at either end (Yin et al. 2018)."""
 
     name = "trimmed_mean"
+    elementwise = True
     trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
 
     def over(self, updates: Sequence[Update], tensors: Sequence[Tensor]) -> Combiner:

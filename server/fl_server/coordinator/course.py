@@ -149,7 +149,7 @@ def _visit(answer: Answer, record: RoundRecord) -> Visit:
 
 
 def evaluate(run: Run) -> Steps[None]:
-    number = run.progress.round
+    number, started_at = run.progress.round, run.clock()
     if number == stopping.last_round(run.job):
         run.seats.clear()  # updates that are still being trained can no longer count
     while True:
@@ -160,7 +160,9 @@ def evaluate(run: Run) -> Steps[None]:
         if gathered.answers or run.candidates():
             break
     pooled, by_site = (yield Pool(gathered)) if gathered.answers else ({}, {})
-    progress = stopping.with_evaluation(run.job, run.next_progress(masked=None), pooled)
+    seconds = run.progress.seconds + run.clock() - started_at
+    progress = run.next_progress(masked=None, seconds=seconds)
+    progress = stopping.with_evaluation(run.job, progress, pooled)
     untrained = None if number else RoundRecord(round=0, started_at=run.clock())
     yield from run.save(Save(progress, round=untrained, site_metrics=by_site))
 

@@ -3,30 +3,29 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator
-from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from fl_server.coordinator.run import Run
 from fl_server.http.callers import invited_site, joined_site, server_of
 from fl_server.spool import Range
 from fl_shared import messages
-from fl_shared.errors import ProtocolError
+from fl_shared.errors import ProtocolError, StorageError
 from fl_shared.messages import PROTOCOL, Briefs, Excuse, Join, Poll, Pulse, Receipt, Welcome, unpack
 
 log = logging.getLogger(__name__)
-router = APIRouter(prefix="/v1/site", include_in_schema=False)
+router = APIRouter()
+"""Its routes are Starlette's plain ones: they read msgpack, and have nothing to inject."""
 
-CHUNK = 1 << 18
+CHUNK = 1 << 20
 
 
 def packed(message: messages.Message) -> Response:
     return Response(messages.pack(message), media_type=messages.MEDIA_TYPE)
 
 
-@router.post("/poll")
+@router.route("/v1/site/poll", ["POST"])
 async def poll(request: Request) -> Response:
     name, service = joined_site(request), server_of(request).service
     message = unpack(Poll, await request.body())
@@ -37,7 +36,7 @@ async def poll(request: Request) -> Response:
     return packed(work)
 
 
-@router.put("/exchanges/{exchange}")
+@router.route("/v1/site/exchanges/{exchange}", ["PUT"])
 async def upload(request: Request) -> Response:
     name, query = joined_site(request), request.query_params
     part = Range(
@@ -50,7 +49,7 @@ async def upload(request: Request) -> Response:
     return packed(Receipt(offset=await spool.receive(name, exchange, part, request.stream())))
 
 
-@router.get("/jobs/{job}/files/{digest}")
+@router.route("/v1/site/jobs/{job}/files/{digest}", ["GET"])
 async def download(request: Request) -> Response:
     name, service = joined_site(request), server_of(request).service
     run, digest = _own_job(request, name), request.path_params["digest"]
@@ -59,16 +58,17 @@ async def download(request: Request) -> Response:
     if is_private or not (re.fullmatch("[0-9a-f]{32}", digest) and shelf.path(digest).exists()):
         raise HTTPException(410, "the job has no such file any more; ask for new work")
     if not shelf.is_sound(digest):
-        await asyncio.to_thread(shelf.verify, digest)
-    path = shelf.path(digest)
+        try:
+            await asyncio.to_thread(shelf.verify, digest)
+        except StorageError as error:
+            service.coordinator.stall(run, error)
+            raise
     offset = _number(request.query_params.get("offset", "0"), "offset")
-    length = max(path.stat().st_size - offset, 0)
     service.audit.record("downloaded", site=name, job=run.job.name, file=digest, offset=offset)
-    headers = {"Content-Length": str(length), "X-Accel-Buffering": "no"}
-    return StreamingResponse(_chunks(run, path, offset), 200, headers, "application/octet-stream")
+    return _Download(run, shelf.mapped(digest)[offset:])
 
 
-@router.post("/join")
+@router.route("/v1/site/join", ["POST"])
 async def join(request: Request) -> Response:
     name, service = invited_site(request), server_of(request).service
     message = unpack(Join, await request.body())
@@ -83,14 +83,14 @@ async def join(request: Request) -> Response:
     return packed(Welcome(session=session, heartbeat=service.coordinator.dead_after / 5))
 
 
-@router.post("/heartbeat")
+@router.route("/v1/site/heartbeat", ["POST"])
 async def heartbeat(request: Request) -> Response:
     name, service = joined_site(request), server_of(request).service
     service.roster.hear(name, service.clock(), unpack(Pulse, await request.body()))
     return Response(status_code=204)
 
 
-@router.post("/leave")
+@router.route("/v1/site/leave", ["POST"])
 async def leave(request: Request) -> Response:
     name, service = joined_site(request), server_of(request).service
     log.info("%s left", name)
@@ -98,7 +98,7 @@ async def leave(request: Request) -> Response:
     return Response(status_code=204)
 
 
-@router.post("/exchanges/{exchange}/excuse")
+@router.route("/v1/site/exchanges/{exchange}/excuse", ["POST"])
 async def excuse(request: Request) -> Response:
     name, service = joined_site(request), server_of(request).service
     message = unpack(Excuse, await request.body())
@@ -107,7 +107,7 @@ async def excuse(request: Request) -> Response:
     return Response(status_code=204)
 
 
-@router.get("/jobs")
+@router.route("/v1/site/jobs", ["GET"])
 async def open_jobs(request: Request) -> Response:
     name, task = invited_site(request), request.query_params.get("task", "")
     runs = server_of(request).service.coordinator.runs.values()
@@ -115,7 +115,7 @@ async def open_jobs(request: Request) -> Response:
     return packed(Briefs(briefs=[messages.Brief(id=b.id, job=b.job) for b in briefs]))
 
 
-@router.get("/jobs/{job}")
+@router.route("/v1/site/jobs/{job}", ["GET"])
 async def brief(request: Request) -> Response:
     return packed(_own_job(request, joined_site(request)).brief)
 
@@ -135,10 +135,29 @@ def _number(text: str | None, what: str) -> int:
     return int(text or "")
 
 
-async def _chunks(run: Run, path: Path, offset: int) -> AsyncIterator[bytes]:
-    with path.open("rb", buffering=0) as file:
-        file.seek(offset)
-        while chunk := file.read(CHUNK):
-            run.bytes_down += len(chunk)
-            yield chunk
-            await asyncio.sleep(0)  # a fast reader never makes us wait, and others need their turn
+class _Download(Response):
+    """Unlike a StreamingResponse it starts no tasks, which cost more than a small model does."""
+
+    def __init__(self, run: Run, data: memoryview) -> None:
+        headers = {"Content-Length": str(len(data)), "X-Accel-Buffering": "no"}
+        super().__init__(headers=headers, media_type="application/octet-stream")
+        self.run, self.data = run, data
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        # Sending to a site that has gone is silent, and what is sent so must not count.
+        gone = asyncio.ensure_future(_disconnect(receive)) if len(self.data) > CHUNK else None
+        for start in range(0, len(self.data), CHUNK):
+            if gone and gone.done():
+                return
+            chunk = self.data[start : start + CHUNK]
+            self.run.bytes_down += len(chunk)
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if gone:
+                await asyncio.sleep(0)  # a fast reader never makes us wait, and others need a turn
+        await send({"type": "http.response.body"})
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

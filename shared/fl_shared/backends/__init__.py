@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from fl_shared.layout import dtype_name
+
 log = logging.getLogger(__name__)
 
 Array = Any
@@ -60,7 +62,7 @@ class Backend(ABC):
         """A flat array of zeros, with each value added at its place."""
 
     def dtype(self, array: Array) -> str:
-        return array.dtype.name
+        return dtype_name(array.dtype)
 
     def cast(self, array: Array, dtype: str) -> Array:
         """No copy is made if the dtype is right already."""

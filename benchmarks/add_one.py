@@ -1,0 +1,55 @@
+"""Tasks that do no training: each site adds 1.0 to a float32 model of 50 equal tensors."""
+
+import numpy as np
+import psutil
+
+import fl_client
+
+TENSORS = 50
+
+
+def numpy_task(size):
+    class AddOne(fl_client.ArrayTask):
+        def train(self, round):
+            for array in self.weights.values():
+                array += 1
+            return 1
+
+    return AddOne({str(index): np.full(size, 0, np.float32) for index in range(TENSORS)})
+
+
+def torch_task(size):
+    import torch
+
+    class AddOne(fl_client.TorchTask):
+        @torch.no_grad()
+        def train(self, round):
+            for parameter in self.model.parameters():
+                parameter += 1
+            return 1
+
+    return AddOne(torch.nn.ParameterList(torch.zeros(size) for _ in range(TENSORS)))
+
+
+def keras_task(size):
+    import keras
+
+    class AddOne(fl_client.KerasTask):
+        def train(self, round):
+            for weight in self.model.weights:
+                weight.assign_add(keras.ops.ones_like(weight))
+            return 1
+
+    model = keras.Model()
+    for _ in range(TENSORS):
+        model.add_weight((size,), "zeros")
+    model.built = True
+    return AddOne(model)
+
+
+def make_task(context, parameters, framework):
+    build = {"numpy": numpy_task, "torch": torch_task, "keras": keras_task}[framework]
+    if not (note := context.root / "framework_bytes").exists():
+        build(1)
+        note.write_text(str(psutil.Process().memory_info().rss))
+    return build(parameters // TENSORS)

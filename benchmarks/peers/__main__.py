@@ -1,0 +1,69 @@
+"""fedlane, declearn, Flower and bare TCP side by side, each checked for the right model."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import rounds
+from benchmarks.peers.chart import draw
+
+ROOT = Path(__file__).parents[2]
+PEERS = {"declearn": "declearn[websockets]==2.9.1", "Flower": "flwr==1.42.0"}
+LARGE, SMALL = 25_000_000, 10_000
+CASES = [(LARGE, 4, 4), (LARGE, 16, 2), (SMALL, 4, 200)]
+"""Parameters, sites, and the rounds that are timed."""
+
+
+def environment_of(peer):
+    """Each peer has its own, since their pins conflict."""
+    folder = ROOT / "benchmarks" / ".peers" / peer
+    python, done = folder / "bin" / "python", folder / "installed"
+    if not done.exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", PEERS[peer]], check=True)
+        done.touch()
+    return python
+
+
+def run_script(python, module, case):
+    command = [python, "-m", f"benchmarks.peers.{module}_round", *map(str, case)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{module} failed:\n{result.stderr[-2000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def compare(case, pythons):
+    own = rounds.measure(*case)
+    results = {"fedlane": own | {"bytes": own["bytes_up"] + own["bytes_down"]}}
+    results |= {peer: run_script(python, peer.lower(), case) for peer, python in pythons.items()}
+    results["bare TCP"] = run_script(sys.executable, "floor", case)
+    for system, figures in results.items():
+        seconds = figures["seconds_per_round"]
+        print(
+            f"| {case[0] * 4 / 1e6:g} MB, {case[1]} sites | {system} | {seconds:.3g}"
+            f" | {seconds / own['seconds_per_round']:.2f} | {figures['server_peak_mib']:,.0f}"
+            f" | {figures['site_peak_mib']:,.0f} | {figures['bytes'] / 1e6:,.4g} |",
+            flush=True,
+        )
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "images" / "rounds.png")
+    chart = parser.parse_args().chart
+    pythons = {peer: environment_of(peer) for peer in PEERS}
+    print(
+        "| case | system | seconds a round | against fedlane | server MiB | site MiB | MB moved |"
+    )
+    print("| --- " * 7 + "|")
+    results = {case: compare(case, pythons) for case in CASES}
+    large = {sites: systems for (size, sites, _), systems in results.items() if size == LARGE}
+    draw(large, "One round with a 100 MB model and no training (less is better)", chart)
+
+
+if __name__ == "__main__":
+    main()
