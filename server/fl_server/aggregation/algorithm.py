@@ -1,5 +1,6 @@
 """A job's rule and server transforms, and the combinations of settings that cannot work."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,10 @@ from fl_server.coordinator.stopping import epsilon_after
 from fl_shared.errors import ConfigError
 from fl_shared.job import Job
 from fl_shared.plugins import installed, load_plugins
+from fl_shared.settings import Named, unknown
 from fl_shared.transforms import TRANSFORMS, Chain, build_chain
+
+_STATEFUL = {"momentum", "adagrad", "adam", "yogi"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,9 @@ def build_algorithm(job: Job, own: Own) -> Algorithm:
     rules = _plugins("fedlane.rules", {settings.rule.name} - RULES.keys())
     names = {transform.name for transform in settings.transforms}
     transforms = _plugins("fedlane.transforms", names - TRANSFORMS.keys())
-    rule = build_rule(settings.rule, {**rules, **own.rules})
+    rules |= own.rules
+    _check_rule(settings.rule, rules)
+    rule = build_rule(settings.rule, rules)
     if conflict := next(_conflicts(job, rule), None):
         raise ConfigError(conflict)
     if settings.secure:
@@ -48,6 +54,18 @@ def _plugins(group: str, names: set[str]) -> dict[str, Any]:
     return load_plugins(group, names.intersection(installed(group))) if names else {}
 
 
+def _check_rule(named: Named, own: Mapping[str, Any]) -> None:
+    if named.name in own:
+        try:
+            inspect.signature(own[named.name]).bind("updates", **named.params)
+        except TypeError as error:
+            raise ConfigError(
+                f"rule {named.name}: {error}; it is called as f(updates, **parameters)"
+            ) from None
+    elif named.name not in RULES:
+        raise ConfigError(unknown("rule", named.name, [*RULES, *installed("fedlane.rules")]))
+
+
 def _conflicts(job: Job, rule: Rule) -> Iterator[str]:
     settings, clients = job.aggregate, job.clients
     used = {
@@ -57,7 +75,9 @@ def _conflicts(job: Job, rule: Rule) -> Iterator[str]:
         "scaffold": job.train.scaffold,
         "compression": settings.compression,
         "per_round": clients.per_round,
-        "keep_optimizer": job.train.keep_optimizer,
+        "a stateful gradient transform": any(
+            transform.name in _STATEFUL for transform in job.train.gradient_transforms
+        ),
         (other_rule := f"rule {settings.rule.name}"): rule.name != "mean",
     }
     for first, second, why in (
@@ -71,13 +91,22 @@ def _conflicts(job: Job, rule: Rule) -> Iterator[str]:
         ("[privacy]", "scaffold", "control variates would leave with no noise"),
         ("scaffold", "buffer", "control variates assume one base version a round"),
         ("scaffold", other_rule, "control variates are averaged, wild ones too"),
+        ("scaffold", "a stateful gradient transform", "it is defined for plain steps"),
     ):
         if used[first] and used[second]:
             yield f"{first} cannot be used with {second}, because {why}; remove one"
+    if any(transform.name == "fedprox" for transform in settings.transforms):
+        yield "fedprox does nothing on the server; move it to gradient_transforms in [train]"
     updates = settings.buffer.size if settings.buffer else clients.quorum
     if updates < rule.least_updates:
-        yield f"{other_rule} needs {rule.least_updates} updates a round, not {updates}; raise min"
+        key = "the buffer's size" if settings.buffer else "min and per_round"
+        yield f"{other_rule} needs {rule.least_updates} updates a round, not {updates}; raise {key}"
     if settings.buffer and updates > clients.to_start:
         yield f"a buffer of {updates} needs as many sites; raise min, or lower the buffer's size"
+    if job.privacy and not clients.wait_for:
+        yield (
+            "[privacy] divides the sum by sample_rate * wait_for;"
+            " set wait_for in [clients] to the number of sites"
+        )
     if job.privacy and (first_round := epsilon_after(job, 1) or 0) > job.privacy.epsilon:
         yield f"one round costs epsilon {first_round:.3g}; raise noise_multiplier or epsilon"

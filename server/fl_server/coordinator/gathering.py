@@ -60,6 +60,7 @@ class Buffer:
             if len(self.ready) >= size:
                 break
             self._send_idle_sites()
+            run.is_stalled = len({*run.candidates(), *self.ready}) < size
             busy = some_of(self.out) or "no site"
             yield f"{size - len(self.ready)} more of {size} updates; {busy} training"
         first = sorted(self.ready.values(), key=lambda answer: answer.answered_at)[:size]
