@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Python compiles a module when it is first imported, and most of a framework never is.
 INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 
-.PHONY: help demo install check test test-slow test-examples test-gpu bench
+.PHONY: help demo install check test test-slow test-examples test-gpu chaos fuzz bench
 
 help: ## List the targets
 	@awk -F ':.*## ' 'NF == 2 { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -31,6 +31,13 @@ test-examples: .venv-examples/installed ## Test the Lightning, Flower, MONAI and
 
 test-gpu: install ## Run the device tests on a real GPU
 	$(BIN)/python -m tests.frameworks.gpu
+
+chaos: install ## Kill servers and sites and cut links, and compare the model's bytes
+	$(BIN)/python -m tests.resilience.chaos $(ARGS)
+
+fuzz: install ## Fuzz the parsers and the routes, each for a bounded time
+	$(BIN)/python $(INSTALL) -e '.[fuzz]'
+	$(BIN)/python -m tests.resilience.fuzz $(ARGS)
 
 bench: install ## Time a round against other systems
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -18,7 +18,7 @@ from fl_shared.console import format_figures
 from fl_shared.errors import require
 from fl_shared.link import Unreachable
 from fl_sim.demo.processes import Processes
-from fl_sim.demo.setup import SITES, invite, submit_anew, write_sites
+from fl_sim.demo.setup import SITES, submit_anew, write_sites
 
 NEXT = """
 The model is in {model}, beside its card.
@@ -47,7 +47,7 @@ def demo(
                 federation.cancel(job["name"])
         write_sites(federation, url, out)
         name = submit_anew(federation, out)
-        say(f"Dashboard: {url}/#token={invite(federation, 'demo-viewer', 'viewer')['token']}")
+        say(f"Dashboard: {url}/#token={federation.invite('demo-viewer', 'viewer')['token']}")
         say(f"Starting {', '.join(SITES)}. Each lacks some digits; none shows its rows to another.")
         for site in SITES:
             processes.start(site, "fl_client", "--config", out / site / CONFIG_FILE)

@@ -3,7 +3,6 @@
 import shutil
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from fl_server.api import Federation
 from fl_server.invitation import CONFIG_FILE, write_invitation
@@ -20,17 +19,13 @@ args = {{ shard = {shard} }}
 """
 
 
-def invite(federation: Federation, name: str, role: str) -> dict[str, Any]:
-    return federation._call("POST", "/v1/tokens", {"name": name, "role": role})
-
-
 def write_sites(federation: Federation, url: str, folder: Path) -> None:
     """Give each site a folder and a new token. A task or job that the user has edited is kept."""
     for name in ("task.py", "job.toml"):
         if not (folder / name).exists():
             shutil.copyfile(Path(__file__).with_name(name), folder / name)
     for shard, name in enumerate(SITES):
-        invitation = invite(federation, name, "site")
+        invitation = federation.invite(name)
         ca_file = 'ca_file = "ca.pem"\n' if invitation["ca"] else ""
         (folder / name).mkdir(exist_ok=True)
         config = SITE.format(url=url, name=name, ca_file=ca_file, shard=shard)
