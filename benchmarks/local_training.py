@@ -94,12 +94,12 @@ def keras_cases(kind, device, precision):
     import tensorflow as tf
 
     from fl_client import KerasTask
-    from fl_client.frameworks.keras.devices import scope
+    from fl_client.frameworks.keras.devices import on
 
     arrays = make_data(kind)
     dataset = tf.data.Dataset.from_tensor_slices(arrays).shuffle(len(arrays[1])).batch(BATCH_SIZE)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    with scope(device):
+    with on(device):
         keras.config.set_dtype_policy(f"mixed_{precision}" if precision else "float32")
         model, optimizer = keras_model(kind), keras.optimizers.SGD(LR, MOMENTUM)
         keras.config.set_dtype_policy("float32")
@@ -117,7 +117,7 @@ def keras_cases(kind, device, precision):
         return ((arrays[0][rows], arrays[1][rows]) for rows in order)
 
     def plain(batches):
-        with scope(device):
+        with on(device):
             for x, y in batches():
                 step(x, y)
         model.weights[0].numpy()
@@ -126,7 +126,7 @@ def keras_cases(kind, device, precision):
         ("arrays", arrays, from_arrays),
         ("tf.data", dataset, lambda: dataset),
     ]:
-        with scope(device):
+        with on(device):
             task = KerasTask(keras_model(kind), loss=loss, train_data=data)
         yield name, task.to(device), lambda batches=batches: plain(batches)
 
