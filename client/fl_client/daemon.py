@@ -29,7 +29,7 @@ from fl_shared.export import MODEL_FILE, write_plan_beside
 from fl_shared.files import claim_folder, file_name_for, is_claimed, write_file
 from fl_shared.frames import Frame
 from fl_shared.link import Refused
-from fl_shared.messages import Assignment, Brief, Ending, Join, Poll, Pulse
+from fl_shared.messages import Assignment, Brief, Ending, Join
 from fl_shared.metrics import to_figures
 from fl_shared.plugins import load_plugins
 
@@ -93,7 +93,7 @@ class Daemon:
     def _work(self) -> Ending:
         following = remembered = self.memory.get(FOLLOWING, b"").decode() or None
         while True:
-            work = self.transport.poll(Poll(**dict(self._pulse()), following=following))
+            work = self.transport.poll(following)
             if work.notice and work.notice != self._notice:
                 log.warning("the server notes: %s", work.notice)
                 self._notice = work.notice
@@ -233,20 +233,15 @@ class Daemon:
                 pass  # the main thread meets the same fault, and reports it
         return None
 
-    def _pulse(self) -> Pulse:
-        learner, ledger = self.site.learner, self.site.ledger
-        return Pulse(
-            device=learner.task.device if learner else self.traits.device,
-            peak_memory=learner.task.peak_memory() if learner else None,
-            epsilon=ledger.spent if ledger else None,
-            epsilon_limit=ledger.rule.epsilon if ledger else None,
-        )
-
     def _introduce(self) -> Join:
+        learner, ledger = self.site.learner, self.site.ledger
         return Join(
-            **dict(self._pulse()),
             name=self.config.name,
             task=self.config.task.name,
             framework=self.traits.framework,
             evaluates=self.traits.evaluates and self.site.releases("losses", "metrics"),
+            device=learner.task.device if learner else self.traits.device,
+            peak_memory=learner.task.peak_memory() if learner else None,
+            epsilon=ledger.spent if ledger else None,
+            epsilon_limit=ledger.rule.epsilon if ledger else None,
         )

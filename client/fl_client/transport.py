@@ -47,6 +47,9 @@ class Transport:
         self.welcome: Welcome | None = None
         self._joining = threading.Lock()
         self._range = self._ceiling = LARGEST_RANGE
+        self._next: Work | None = None
+        self._enclosed: bytes | None = None
+        """What came with the last receipt."""
 
     def join(self) -> None:
         self._persist(lambda: self.renew(self.welcome))
@@ -57,7 +60,12 @@ class Transport:
             if self.welcome is outdated:
                 self.welcome = unpack(Welcome, self._call("POST", "/join", self.introduce()))
 
-    def poll(self, poll: Poll) -> Work:
+    def poll(self, following: str | None) -> Work:
+        work, self._next = self._next, None
+        if work:
+            return work
+        poll = Poll.model_validate(dict(self.introduce()) | {"following": following})
+
         def attempt() -> Work:
             started = time.monotonic()
             try:
@@ -87,6 +95,10 @@ class Transport:
     def download(self, job: str, file: File, buffer: np.ndarray) -> None:
         """Read a file into place. A broken transfer goes on from where it stopped."""
         done = 0
+        if self._enclosed and len(self._enclosed) == file.size:
+            buffer[:] = np.frombuffer(self._enclosed, np.uint8)
+            if checksum([buffer.data]) == file.digest:
+                return
 
         def attempt() -> None:
             nonlocal done
@@ -102,12 +114,12 @@ class Transport:
             raise ProtocolError(f"file {file.digest} arrived damaged; check the server's disk")
 
     def upload(self, exchange: str, frame: Frame) -> None:
-        offset = 0
-        while offset < frame.size:
-            offset = self._persist(partial(self._send_range, exchange, frame, offset))
+        receipt = Receipt(offset=0)
+        while receipt.offset < frame.size:
+            receipt = self._persist(partial(self._send_range, exchange, frame, receipt.offset))
+        self._next, self._enclosed = receipt.work, receipt.model
 
-    def _send_range(self, exchange: str, frame: Frame, start: int) -> int:
-        """Gives the offset at which the server wants the next range."""
+    def _send_range(self, exchange: str, frame: Frame, start: int) -> Receipt:
         stop = min(start + self._range, frame.size)
         pieces = frame.range(start, stop)
         query = f"offset={start}&size={frame.size}&checksum={checksum(pieces)}"
@@ -123,11 +135,12 @@ class Transport:
             if refusal.status != TOO_LARGE or stop - start <= SMALLEST_RANGE:
                 raise
             self._range = self._ceiling = max((stop - start) // 2, SMALLEST_RANGE)
-            return start
+            return Receipt(offset=start)
         self._range = min(self._range + self._range // 4, self._ceiling)
-        if (wanted := unpack(Receipt, reply).offset) == start or wanted > frame.size:
+        receipt = unpack(Receipt, reply)
+        if (wanted := receipt.offset) == start or wanted > frame.size:
             raise ProtocolError(f"the server wants byte {wanted} after the range at byte {start}")
-        return wanted
+        return receipt
 
     def _persist(self, attempt: Callable[[], Result]) -> Result:
         def complain(state: tenacity.RetryCallState) -> None:

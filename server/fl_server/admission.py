@@ -15,6 +15,7 @@ from fl_shared.errors import ProtocolError
 from fl_shared.frames import read_frame
 from fl_shared.layout import DTYPES
 from fl_shared.messages import Brief, Kind
+from fl_shared.metrics import build_metrics
 from fl_shared.tensorfile import ArrayFile
 
 MOST_FIGURES = 256
@@ -42,7 +43,7 @@ def admit(brief: Brief, exchange: Exchange, site: str, path: Path, size: int) ->
     elif exchange.kind == "train":
         _check_update(brief, answer)
     elif exchange.kind == "evaluate":
-        _check_sums(answer.arrays)
+        _check_sums(brief, answer.arrays)
     elif exchange.kind == "layout":
         _check_model(brief, answer)
     else:
@@ -77,11 +78,14 @@ def _check_update(brief: Brief, answer: Answer) -> None:
             codec.check(arrays, tensor)
 
 
-def _check_sums(arrays: ArrayFile) -> None:
+def _check_sums(brief: Brief, arrays: ArrayFile) -> None:
     if len(arrays) > MOST_FIGURES or any(s.dtype != "float64" for s in arrays.specs.values()):
         raise ProtocolError(f"an evaluation is at most {MOST_FIGURES} arrays of float64 sums")
-    for name in arrays:
+    built_in = build_metrics(brief.job.evaluate.metrics)
+    for name, spec in arrays.specs.items():
         peak_of(arrays, name)
+        if not (arrays[name][1] >= 0 if spec.shape == (2,) else name in built_in):
+            raise ProtocolError(f"figure {name!r} is not a total with a count of 0 or more")
 
 
 def _check_model(brief: Brief, answer: Answer) -> None:

@@ -76,6 +76,8 @@ class Clerk:
         match action:
             case Save():
                 self.store.save(run.id, action, _must_be_durable(run.job, action))
+                if action.visits and run.progress.version:
+                    self.store.shelf(run.id).let_go(run.progress.version.model)
                 if action.round or action.progress.ended:
                     self.tidy(run, action.progress)
             case Inspect(updates):
@@ -163,7 +165,7 @@ class Clerk:
 
 
 def _must_be_durable(job: Job, save: Save) -> bool:
-    """A cohort or an evaluation that a power cut takes is simply made again, unless it is secret."""
+    """A cohort or evaluation that a power cut takes is made again, unless privacy rests on it."""
     is_commit = save.round or save.brief or save.progress.ended
     return bool(is_commit or job.privacy or job.aggregate.secure)
 

@@ -113,12 +113,12 @@ class Service:
                 raise StorageError(f"the job will be cancelled; it waits for {run.waiting_for}")
             await asyncio.sleep(0.01)
 
-    async def work(self, name: str, following: str | None) -> Work:
+    async def work(self, name: str, following: str | None, wait: float = POLL_SECONDS) -> Work:
         """Wait until there is news for a site, or the poll's time is up."""
         session, bell = self.roster.sessions.get(name), self._bells[name]
         self.roster.update(name, following=following)
         with suppress(TimeoutError):
-            async with asyncio.timeout(POLL_SECONDS):
+            async with asyncio.timeout(wait):
                 while self.is_running and self.roster.sessions.get(name) == session:
                     work = self.coordinator.work(name, following)
                     if work.assignment or work.ending or work.job != following:

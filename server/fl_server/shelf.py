@@ -75,6 +75,12 @@ class Shelf:
             self._mapped[digest] = mapping
         return memoryview(mapping)
 
+    def let_go(self, file: File) -> None:
+        """Free a superseded file's cached pages. The next file gets them warm, and much faster."""
+        if hasattr(os, "posix_fadvise") and file.size >= WRITE_BEHIND:
+            with suppress(OSError), self.path(file.digest).open("rb") as old:
+                os.posix_fadvise(old.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def keep_only(self, digests: set[str]) -> None:
         for path in self.folder.glob("*.safetensors"):
             if path.stem not in digests:

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -16,6 +17,9 @@ from fl_server.service import Service
 from fl_shared import limits
 from fl_shared.errors import FedlaneError, ProtocolError, StorageError
 from fl_shared.messages import Excuse
+
+QUICK = 1 << 17
+"""A frame up to this size is checked in less time than a thread takes to wake."""
 
 
 class Stale(FedlaneError):
@@ -94,7 +98,8 @@ class Spool:
         if size > (most := largest_answer(run.brief, exchange.kind) + limits.MESSAGE_BYTES):
             raise ProtocolError(f"the frame has {size} bytes, and this job takes at most {most}")
         path = self.service.store.spool_path(run.id, site, exchange.kind)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
         if exchange.kind == "layout" and 2 * size > shutil.disk_usage(path.parent).free:
             raise ProtocolError(f"the server's disk has no room for a model of {size} bytes")
         self._uploads[site] = _Upload(exchange.id, session, path, size)
@@ -123,10 +128,9 @@ class Spool:
 
     async def _seal(self, site: str, upload: _Upload, run: Run, exchange: Exchange) -> None:
         try:
+            check = partial(admit, run.brief, exchange, site, upload.path, upload.size)
             async with self._checks:
-                answer = await asyncio.to_thread(
-                    admit, run.brief, exchange, site, upload.path, upload.size
-                )
+                answer = check() if upload.size <= QUICK else await asyncio.to_thread(check)
         except Exception as error:
             refusal = ProtocolError(error if isinstance(error, FedlaneError) else repr(error))
             self._refuse(site, exchange.id, refusal)

@@ -30,5 +30,5 @@ def check_table(
     for name, spec in found.items():
         if name not in expected:
             raise ProtocolError(f"the job's model has no tensor {name!r}")
-        if (spec.dtype, spec.shape) != (expected[name].dtype, expected[name].shape):
+        if spec.shape != expected[name].shape or spec.dtype != expected[name].dtype:
             raise ProtocolError(f"tensor {name!r} is {spec.form}, not {expected[name].form}")

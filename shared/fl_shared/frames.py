@@ -56,6 +56,6 @@ def read_frame(path: Path, size: int) -> tuple[Contribution, ArrayFile]:
     arrays = ArrayFile(path, contribution.tensors, PREFIX + length)
     if len(arrays) != len(contribution.tensors):
         raise ProtocolError("the frame names a tensor twice")
-    if (declared := offsets(contribution.tensors, PREFIX + length)[-1]) != size:
-        raise ProtocolError(f"the frame has {size} bytes, but its header describes {declared}")
+    if arrays.end != size:
+        raise ProtocolError(f"the frame has {size} bytes, but its header describes {arrays.end}")
     return contribution, arrays

@@ -1,12 +1,11 @@
 """Which tensors a model has, and what part each plays in a round."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Annotated, Literal, Self, TypeVar
 
-import ml_dtypes
 import numpy as np
 import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -15,14 +14,31 @@ from fl_shared import limits
 
 Arrays = Mapping[str, np.ndarray]
 
-DTYPES: dict[str, np.dtype] = {
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "bool": np.dtype(bool),
-    **{f"float{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    **{f"int{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
-}
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+class _Dtypes(Mapping[str, np.dtype]):
+    """By name. bfloat16 is loaded only when it is met, since that takes most of a second."""
+
+    NAMES = (
+        *("float32", "float64", "float16", "bfloat16", "bool"),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    )
+
+    def __getitem__(self, name: str) -> np.dtype:
+        if name == "bfloat16":
+            import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
+        return np.dtype(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.NAMES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.NAMES)
+
+    def __len__(self) -> int:
+        return len(self.NAMES)
+
+
+DTYPES = _Dtypes()
 
 Role = Literal["trainable", "buffer", "frozen", "personal"]
 
@@ -62,7 +78,7 @@ class Spec(BaseModel):
 
     @property
     def nbytes(self) -> int:
-        return self.size * DTYPES[self.dtype].itemsize
+        return _nbytes(self.dtype, self.shape)
 
     @property
     def is_float(self) -> bool:
@@ -78,8 +94,14 @@ class Spec(BaseModel):
         return f"{self.dtype}{list(self.shape)}"
 
 
+@lru_cache(1 << 10)
+def _nbytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * DTYPES[dtype].itemsize
+
+
+@cache
 def dtype_name(dtype: np.dtype) -> str:
-    return _DTYPE_NAMES.get(dtype) or str(dtype)  # NumPy works out `.name` anew each time
+    return dtype.name  # which NumPy works out anew each time
 
 
 @lru_cache(1 << 14)

@@ -151,6 +151,10 @@ class Receipt(Message):
     """How many bytes of a frame the server holds."""
 
     offset: Annotated[int, Field(ge=0)]
+    work: Work | None = None
+    """The site's next assignment, if there was one at once. It saves a poll."""
+    model: bytes | None = None
+    """That assignment's model, if it is small. It saves a download."""
 
 
 class Excuse(Message):

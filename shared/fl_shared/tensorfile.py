@@ -67,7 +67,8 @@ class ArrayFile(Arrays):
         self.path, self.start = path, start
         self.specs = {spec.name: spec for spec in specs}
         self.metadata: dict[str, str] = {}
-        self._starts = dict(zip(self.specs, offsets(specs, start), strict=False))
+        *starts, self.end = offsets(specs, start)
+        self._starts = dict(zip(self.specs, starts, strict=False))
 
     @classmethod
     def open(cls, path: Path) -> "ArrayFile":

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import re
+from contextlib import suppress
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from fl_server.coordinator.exchange import Exchange
 from fl_server.coordinator.run import Run
 from fl_server.http.callers import invited_site, joined_site, server_of
 from fl_server.spool import Range
@@ -19,6 +21,8 @@ router = APIRouter()
 """Its routes are Starlette's plain ones: they read msgpack, and have nothing to inject."""
 
 CHUNK = 1 << 20
+SMALL = 1 << 17
+LINGER_SECONDS = 0.05
 
 
 def packed(message: messages.Message) -> Response:
@@ -46,7 +50,29 @@ async def upload(request: Request) -> Response:
         size=_number(query.get("size"), "size"),
     )
     exchange, spool = request.path_params["exchange"], server_of(request).spool
-    return packed(Receipt(offset=await spool.receive(name, exchange, part, request.stream())))
+    seat = server_of(request).service.coordinator.seat(name, exchange)
+    offset = await spool.receive(name, exchange, part, request.stream())
+    if seat and offset == part.size <= SMALL:
+        return packed(await _with_next_work(request, name, offset, *seat))
+    return packed(Receipt(offset=offset))
+
+
+async def _with_next_work(
+    request: Request, name: str, offset: int, run: Run, answered: Exchange
+) -> Receipt:
+    """With a small model, requests are most of a round's cost; this makes one of three."""
+    service = server_of(request).service
+    work = await service.work(name, run.id, LINGER_SECONDS)
+    if work.assignment is None or work.job != run.id:
+        return Receipt(offset=offset)
+    model, shelf, data = work.assignment.model, service.store.shelf(run.id), None
+    is_new = model and answered.version and model != answered.version.model
+    if model and is_new and model.size <= SMALL and not work.assignment.patch:
+        with suppress(StorageError):  # the download then names the damage
+            data = shelf.verify(model.digest).read_bytes()
+            run.bytes_down += model.size
+            service.audit.record("downloaded", site=name, job=run.job.name, file=model.digest)
+    return Receipt(offset=offset, work=work, model=data)
 
 
 @router.route("/v1/site/jobs/{job}/files/{digest}", ["GET"])

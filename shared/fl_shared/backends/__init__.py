@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_shared.layout import dtype_name
+from fl_shared.layout import DTYPES, dtype_name
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Backend(ABC):
 
     def cast(self, array: Array, dtype: str) -> Array:
         """No copy is made if the dtype is right already."""
-        return array if self.dtype(array) == dtype else array.astype(dtype)
+        return array if self.dtype(array) == dtype else array.astype(DTYPES[dtype])
 
     def widest(self, array: Array) -> str:
         """The widest float dtype on this array's device."""

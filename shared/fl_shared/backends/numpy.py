@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
 import numpy as np
 
 from fl_shared.backends import Array, Backend, Operator
@@ -47,7 +46,7 @@ class NumpyBackend(Backend):
             return results
         # A Python float would widen bfloat16, unlike any other float dtype.
         return [
-            result.astype(array.dtype) if array.dtype == "bfloat16" else result
+            result.astype(array.dtype) if self.dtype(array) == "bfloat16" else result
             for array, result in zip(left, results, strict=True)
         ]
 
