@@ -1,6 +1,7 @@
 """A small client for the REST routes: submit a job, wait for it, and fetch the model."""
 
 import json
+import re
 import time
 from collections.abc import Iterable
 from os import PathLike
@@ -10,15 +11,17 @@ from urllib.parse import quote
 
 from fl_server.jobfile import JobSource, read_job, with_init
 from fl_shared import limits
-from fl_shared.errors import FedlaneError
+from fl_shared.errors import ConfigError, FedlaneError
 from fl_shared.export import MODEL_FILE, write_plan_beside
 from fl_shared.files import write_file
-from fl_shared.link import Link, Unreachable, read_token
+from fl_shared.link import Link, Refused, Unreachable, read_token
 from fl_shared.messages import File
+from fl_shared.settings import Named, parse
 
 ADDRESS_FILE = "address.json"
 ADMIN_TOKEN_FILE = "admin.token"
 CARD_FILE = "MODEL_CARD.md"
+VERSIONS = "^(latest|best|[0-9]{1,10})$"
 
 AnyPath = str | PathLike[str]
 
@@ -47,13 +50,20 @@ class Federation:
     def from_state_dir(cls, state_dir: AnyPath) -> "Federation":
         """The server that runs on this folder, as its operator."""
         folder = Path(state_dir)
-        address = json.loads((folder / ADDRESS_FILE).read_bytes())
+        try:
+            address = json.loads((folder / ADDRESS_FILE).read_bytes())
+        except (OSError, ValueError):
+            raise ConfigError(f"no server has run on {folder}; check the path") from None
         token_file, fingerprint = folder / ADMIN_TOKEN_FILE, address.get("fingerprint")
         return cls(address["url"], token_file, allow_insecure=True, _fingerprint=fingerprint)
 
     def submit(self, job: JobSource, name: str | None = None) -> dict[str, Any]:
+        """Add a job, from a TOML file or a dict. Submitting the same one again is harmless."""
         settings = with_init(*read_job(job, name), self._upload)
         return self._call("POST", "/v1/jobs", settings.as_written())
+
+    def status(self) -> dict[str, Any]:
+        return self._call("GET", "/v1/status")
 
     def clients(self) -> list[dict[str, Any]]:
         return self._call("GET", "/v1/clients")
@@ -66,6 +76,14 @@ class Federation:
 
     def rounds(self, name: str) -> list[dict[str, Any]]:
         return self._call("GET", f"{_job_path(name)}/rounds")
+
+    def statistics(self, name: str) -> dict[str, Any] | None:
+        """A table job's report on its columns, or None while a job has none."""
+        try:
+            return self._call("GET", f"{_job_path(name)}/statistics")
+        except Refused:
+            self.job(name)  # raises if it is the job or the token that is at fault
+            return None
 
     def cancel(self, name: str) -> dict[str, Any]:
         return self._call("POST", f"{_job_path(name)}/cancel")
@@ -88,8 +106,10 @@ class Federation:
 
     def export(self, name: str, out: AnyPath, version: str | int = "latest") -> Path:
         """Write the model, its card and any preprocessing into a folder. Gives the model's path."""
+        if not re.fullmatch(VERSIONS, str(version)):
+            raise ConfigError(f"{version!r:.100} is no version; use latest, best or a number")
         model, path = Path(out) / MODEL_FILE, _job_path(name)
-        with self._link.open("GET", f"{path}/model?version={quote(str(version))}") as reply:
+        with self._link.open("GET", f"{path}/model?version={version}") as reply:
             model.parent.mkdir(parents=True, exist_ok=True)
             write_file(model, reply.stream(limits.MIB))
             number = quote(reply.headers["Fedlane-Round"])
@@ -97,6 +117,13 @@ class Federation:
             write_file(model.with_name(CARD_FILE), [reply.read()])
         write_plan_beside(model)
         return model
+
+    def invite(self, name: str, role: str = "site") -> dict[str, Any]:
+        """Make a token, in place of any that the name had."""
+        return self._call("POST", "/v1/tokens", {"name": name, "role": role})
+
+    def revoke(self, name: str) -> None:
+        self._call("DELETE", f"/v1/tokens/{_segment(name)}")
 
     def _upload(self, chunks: Iterable[bytes]) -> File:
         with self._link.open("PUT", "/v1/models", chunks) as reply:
@@ -114,4 +141,9 @@ class Federation:
 
 
 def _job_path(name: str) -> str:
-    return f"/v1/jobs/{quote(name, safe='')}"
+    return f"/v1/jobs/{_segment(name)}"
+
+
+def _segment(name: str) -> str:
+    """Checked first, since a name such as ".." or "a/rounds" would lead to another route."""
+    return quote(parse(Named, name, f"{name!r:.100}").name, safe="")

@@ -1,17 +1,62 @@
 """What `fl-server status` prints."""
 
+import json
+import time
+from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from fl_server.api import Federation
 from fl_shared.console import format_figures
+from fl_shared.link import Unreachable
 from fl_shared.tables.report import format_report
 
+WATCH_SECONDS = 1
 
-def render(status: dict[str, Any]) -> RenderableType:
+
+def show_status(federation: Federation, job: str | None, watch: bool, as_json: bool) -> None:
+    snapshots = _watch(federation, job) if watch else [_snapshot(federation, job)]
+    console = Console()
+    if as_json:
+        for snapshot in snapshots:
+            print(json.dumps(snapshot), flush=True)
+    elif watch and console.is_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for snapshot in snapshots:
+                live.update(_render(snapshot), refresh=True)
+    else:
+        console = console if console.is_terminal else Console(width=1000)
+        for snapshot in snapshots:
+            console.print(_render(snapshot))
+
+
+def _snapshot(federation: Federation, job: str | None) -> dict[str, Any]:
+    snapshot = {
+        "server": federation.status(),
+        "jobs": [federation.job(job)] if job else federation.jobs(),
+        "clients": federation.clients(),
+    }
+    return snapshot | {"statistics": federation.statistics(job)} if job else snapshot
+
+
+def _watch(federation: Federation, job: str | None) -> Iterator[dict[str, Any]]:
+    """It outlasts a restart of the server."""
+    while True:
+        try:
+            yield _snapshot(federation, job)
+        except Unreachable as error:
+            yield {"error": str(error)}
+        time.sleep(WATCH_SECONDS)
+
+
+def _render(status: dict[str, Any]) -> RenderableType:
     """Everything goes through `Text`, so that a name is never taken for markup."""
+    if "error" in status:
+        return Text(f"{status['error']}; trying again")
     parts: list[RenderableType] = [_job_lines(job) for job in status["jobs"]]
     if not parts:
         parts.append(Text("No jobs. Add one with: fl-server submit job.toml"))
@@ -24,7 +69,7 @@ def render(status: dict[str, Any]) -> RenderableType:
 
 def _job_lines(job: dict[str, Any]) -> Text:
     facts = [job["state"], f"round {job['round']}/{job['rounds']}", format_figures(job["metrics"])]
-    if job["seconds_left"] is not None:
+    if job["state"] == "running" and job["seconds_left"] is not None:
         facts.append(f"about {job['seconds_left']:.0f} s left")
     if job["epsilon"] is not None:
         facts.append(f"epsilon {job['epsilon']:.3g}")

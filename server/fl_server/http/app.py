@@ -6,10 +6,10 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from fl_server.export import NotFound
-from fl_server.http import operator_routes, site_routes
+from fl_server.http import dashboard, operator_routes, prometheus, site_routes
 from fl_server.http.callers import Server
 from fl_server.http.guard import Guard
-from fl_server.http.views import Health
+from fl_server.http.views import VERSION, Health
 from fl_server.service import Conflict
 from fl_server.spool import Stale
 from fl_shared.errors import FedlaneError, StorageError
@@ -20,13 +20,15 @@ STATUSES = {NotFound: 404, Conflict: 409, Stale: 410, StorageError: 507, ClientD
 
 
 def create_app(server: Server) -> FastAPI:
-    app = FastAPI(title="fedlane", version=operator_routes.VERSION, docs_url=None, redoc_url=None)
+    app = FastAPI(title="fedlane", version=VERSION, docs_url=None, redoc_url=None)
     app.state.server = server
     app.add_middleware(Guard)
     for error in (FedlaneError, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(error, _problem)
     app.include_router(site_routes.router)
     app.include_router(operator_routes.router)
+    app.include_router(prometheus.router)
+    dashboard.add_pages(app)
 
     @app.get("/healthz")
     async def health() -> Health:

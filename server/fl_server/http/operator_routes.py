@@ -2,43 +2,32 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from importlib.metadata import version as version_of
 from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Path, Query, Request
+from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from fl_server.access import ADMIN
-from fl_server.api import ADMIN_TOKEN_FILE
+from fl_server.api import ADMIN_TOKEN_FILE, VERSIONS
 from fl_server.coordinator.records import RoundRecord, SiteRecord, Visit
 from fl_server.export import NotFound, find_version, model_bytes, model_card
+from fl_server.history import History
 from fl_server.http.callers import Admin, TheService, Viewer, server_of
-from fl_server.http.views import Invitation, Invitee, JobView, Problem, Status
-from fl_server.service import Conflict
+from fl_server.http.views import PROBLEMS, CurvePoint, Invitation, Invitee, JobView, Problem, Status
+from fl_server.service import Conflict, Service
 from fl_shared.job import Job
-from fl_shared.messages import PROTOCOL, File
+from fl_shared.messages import File
 
-PROBLEMS = (400, 401, 403, 404, 409, 413, 422, 507)
-router = APIRouter(prefix="/v1", responses={status: {"model": Problem} for status in PROBLEMS})
+router = APIRouter(prefix="/v1", responses=PROBLEMS)
 
-VERSION = version_of("fedlane")
 BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
-WhichVersion = Annotated[str, Query(pattern="^(latest|best|[0-9]{1,10})$")]
+WhichVersion = Annotated[str, Query(pattern=VERSIONS)]
+After = Annotated[int, Query(ge=-1, le=10**9, description="Only the rounds after this one.")]
 
 
-@router.get("/status")
+@router.get("/status", responses={401: {"model": Problem}})
 async def status(_: Viewer, service: TheService) -> Status:
-    runs, sites = service.coordinator.runs.values(), service.roster.sites.values()
-    return Status(
-        version=VERSION,
-        protocol=PROTOCOL,
-        uptime=service.clock() - service.started_at,
-        time=service.clock(),
-        jobs=len(runs),
-        jobs_running=sum(run.state == "running" for run in runs),
-        clients=len(sites),
-        clients_online=sum(site.online for site in sites),
-    )
+    return Status.of(service)
 
 
 @router.get("/clients")
@@ -72,25 +61,37 @@ async def cancel(caller: Admin, service: TheService, name: str) -> JobView:
     return JobView.of(run)
 
 
-@router.get("/jobs/{name}/rounds")
+@router.get("/jobs/{name}/rounds", response_model=list[RoundRecord])
 def rounds(
-    _: Viewer, service: TheService, name: str, after: Annotated[int, Query(ge=-1, le=10**9)] = -1
-) -> list[RoundRecord]:
-    return service.store.rounds(service.find(name).id, after)
+    _: Viewer,
+    service: TheService,
+    name: str,
+    after: After = -1,
+    limit: Annotated[int, Query(ge=1, le=10**9)] = 10**9,
+) -> Response:
+    return _json(_history(service, name).rounds(after, limit))
 
 
-@router.get("/jobs/{name}/rounds/{number}")
+@router.get("/jobs/{name}/curve", response_model=list[CurvePoint])
+def curve(_: Viewer, service: TheService, name: str, after: After = -1) -> Response:
+    """The rounds with a count of sites in place of their names, which is far smaller."""
+    return _json(_history(service, name).curve(after))
+
+
+@router.get("/jobs/{name}/rounds/{number}", response_model=list[Visit])
 def round_by_site(
     _: Viewer, service: TheService, name: str, number: Annotated[int, Path(ge=0, le=10**9)]
-) -> list[Visit]:
+) -> Response:
     """Each site's times and figures in one round."""
-    return service.store.visits(service.find(name).id, number)
+    return _json(_history(service, name).visits_in(number))
 
 
-@router.get("/jobs/{name}/clients/{client}")
-def site_by_round(_: Viewer, service: TheService, name: str, client: str) -> list[Visit]:
+@router.get("/jobs/{name}/clients/{client}", response_model=list[Visit])
+def site_by_round(
+    _: Viewer, service: TheService, name: str, client: str, after: After = -1
+) -> Response:
     """One site's times and figures in each round."""
-    return service.store.visits_of(service.find(name).id, client)
+    return _json(_history(service, name).visits_of(client, after))
 
 
 @router.get("/jobs/{name}/statistics")
@@ -152,6 +153,14 @@ async def revoke(caller: Admin, service: TheService, name: str) -> None:
         raise HTTPException(404, f"{name!r:.100} has no token; check the name")
     service.audit.record("revoked", by=caller.name, name=name)
     service.dismiss(name, "its token was revoked")
+
+
+def _history(service: Service, name: str) -> History:
+    return History(service.store.folder, service.find(name).id)
+
+
+def _json(text: bytes) -> Response:
+    return Response(text, media_type="application/json")
 
 
 def _blocking(chunks: AsyncIterator[bytes], loop: asyncio.AbstractEventLoop) -> Iterator[bytes]:

@@ -1,0 +1,159 @@
+"""Copies each job's curves to TensorBoard or MLflow."""
+
+import json
+import logging
+import os
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fl_server.coordinator.records import Progress
+from fl_server.history import History
+from fl_shared.errors import require
+from fl_shared.files import file_name_for
+from fl_shared.messages import Brief, JobState, one_line
+
+log = logging.getLogger(__name__)
+
+REST_SECONDS = 30
+ROUND_FIGURES = ("sites", "examples", "seconds", "bytes_up", "bytes_down", "epsilon")
+
+Point = dict[str, Any]
+
+
+class Tracker(ABC):
+    """A listener that reads from the store what its tool lacks, so no outage leaves a gap."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._state_dir = state_dir
+        self._copied: dict[str, int] = {}
+        self._resting_until = 0.0
+
+    def __call__(self, brief: Brief, progress: Progress) -> None:
+        if time.monotonic() < self._resting_until and not progress.ended:
+            return
+        try:
+            self._catch_up(brief, progress)
+        except Exception as error:  # the tools raise all kinds, and none may reach the job
+            self._copied.pop(brief.id, None)
+            self._resting_until = time.monotonic() + REST_SECONDS
+            tool, cause = type(self).__name__, one_line(str(error))
+            log.warning("%s: cannot write to %s, and goes on: %s", brief.job.name, tool, cause)
+
+    def _catch_up(self, brief: Brief, progress: Progress) -> None:
+        if brief.id not in self._copied:
+            self._copied[brief.id] = self.open(brief)
+        curve = json.loads(History(self._state_dir, brief.id).curve(self._copied[brief.id]))
+        # A later round may be stored already, and still lack its evaluation.
+        if points := [point for point in curve if point["round"] <= progress.round]:
+            self.write(brief, points)
+            self._copied[brief.id] = points[-1]["round"]
+        if progress.ended:
+            self.end(brief, progress.state)
+
+    @abstractmethod
+    def open(self, brief: Brief) -> int:
+        """Find or make the job's run. Gives the last round that it holds, or -1."""
+
+    @abstractmethod
+    def write(self, brief: Brief, points: list[Point]) -> None: ...
+
+    @abstractmethod
+    def end(self, brief: Brief, state: JobState) -> None: ...
+
+
+class TensorBoard(Tracker):
+    def __init__(self, state_dir: Path, folder: Path) -> None:
+        super().__init__(state_dir)
+        # Not SummaryWriter: its thread dies on a full disk, and then every call to it hangs.
+        self._events = require("tensorboardX.event_file_writer", "tensorboard")
+        self._protos = require("tensorboardX.proto.event_pb2", "tensorboard")
+        self._folder = folder.absolute()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._writers: dict[str, Any] = {}
+
+    def open(self, brief: Brief) -> int:
+        folder = self._folder / f"{file_name_for(brief.job.name)}-{brief.id[:8]}"
+        folder.mkdir(parents=True, exist_ok=True)
+        writer = self._writers[brief.id] = self._events.EventsWriter(str(folder / "events"))
+        # A start at step 0 tells TensorBoard that this file replaces the run's earlier ones.
+        writer.write_event(self._protos.Event(session_log={"status": "START"}))
+        return -1
+
+    def write(self, brief: Brief, points: list[Point]) -> None:
+        writer = self._writers[brief.id]
+        for point in points:
+            values = [{"tag": tag, "simple_value": value} for tag, value in _scalars(point)]
+            moment = {"step": point["round"], "wall_time": _ended_at(point)}
+            writer.write_event(self._protos.Event(summary={"value": values}, **moment))
+        writer.flush()
+
+    def end(self, brief: Brief, state: JobState) -> None:
+        self._writers.pop(brief.id).close()
+
+
+class MLflow(Tracker):
+    def __init__(self, state_dir: Path, uri: str) -> None:
+        super().__init__(state_dir)
+        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+        # Its own retries would hold up the server's exit for minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
+        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        self._mlflow, self._uri = require("mlflow", "mlflow"), uri
+        self._runs: dict[str, str] = {}
+
+    def open(self, brief: Brief) -> int:
+        client = self._client = self._mlflow.MlflowClient(self._uri)
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "fedlane")
+        found = client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else client.create_experiment(name)
+        if runs := client.search_runs([experiment], f"tags.fedlane_job = '{brief.id}'"):
+            run = runs[0]
+        else:
+            tags = {"fedlane_job": brief.id}
+            run = client.create_run(experiment, tags=tags, run_name=brief.job.name)
+        settings = dict(_flattened(brief.job.as_written()))
+        params = [self._mlflow.entities.Param(*setting) for setting in settings.items()]
+        client.log_batch(run.info.run_id, params=params)
+        self._runs[brief.id] = run.info.run_id
+        return int(run.data.metrics.get("round/number", -1))
+
+    def write(self, brief: Brief, points: list[Point]) -> None:
+        metrics = [
+            self._mlflow.entities.Metric(name, value, int(_ended_at(point) * 1000), point["round"])
+            for point in points
+            for name, value in (*_scalars(point), ("round/number", point["round"]))
+        ]
+        self._client.log_batch(self._runs[brief.id], metrics)
+
+    def end(self, brief: Brief, state: JobState) -> None:
+        status = {"finished": "FINISHED", "cancelled": "KILLED"}.get(state, "FAILED")
+        self._client.set_terminated(self._runs.pop(brief.id), status)
+
+
+def _scalars(point: Point) -> Iterator[tuple[str, float]]:
+    figures = {_plain(name): value for name, value in point["metrics"].items()}
+    figures |= {f"round/{name}": point[name] for name in ROUND_FIGURES}
+    return ((name, value) for name, value in figures.items() if value is not None)
+
+
+def _ended_at(point: Point) -> float:
+    return point["started_at"] + point["seconds"]
+
+
+def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield _plain(prefix + key), str(value)
+
+
+def _plain(name: str) -> str:
+    """MLflow refuses most punctuation in a name, and any that reads as a relative path."""
+    return re.sub(r"^\.|[^\w.-]", "_", name)[:250] or "_"
