@@ -83,6 +83,13 @@ def test_a_shuffle_follows_the_round_and_not_the_passes_so_far():
     assert not np.array_equal(*second)
 
 
+def test_a_pipeline_too_large_to_copy_trains_with_a_warning(monkeypatch, caplog):
+    # Past 2 GiB, TensorFlow gives an empty graph.
+    monkeypatch.setattr(tf.data.Dataset, "_as_serialized_graph", lambda *_, **__: tf.constant(""))
+    assert linear(examples().shuffle(20).batch(20)).train(make_round()) == 20
+    assert "a restart will change its order" in caplog.text
+
+
 def test_a_split_by_a_fixed_shuffle_keeps_its_rows():
     part = examples().shuffle(20, 3, reshuffle_each_iteration=False).take(10)
     expected = sorted(float(x[0]) for x, _ in part)

@@ -19,16 +19,14 @@ def reshuffler(dataset: tf.data.Dataset) -> Callable[[int], tf.data.Dataset]:
     """A function from a seed to the pipeline in its first state, shuffled by that seed."""
     if not any(map(_keeps_state, stages(dataset))):
         return lambda seed: dataset
-    try:
-        policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-        graph = dataset._as_serialized_graph(external_state_policy=policy).numpy()
-        build = _builder(tf.compat.v1.GraphDef.FromString(graph))
-    except (tf.errors.OpError, ValueError):
+    graph = _graph_of(dataset)
+    if not graph.node:
         log.warning(
             "TensorFlow cannot copy this tf.data pipeline (does it hold 2 GiB in memory?), so a"
             " restart will change its order; give arrays, or leave out its shuffle and batch"
         )
         return lambda seed: dataset
+    build = _builder(graph)
 
     def rebuilt(seed: int) -> tf.data.Dataset:
         with tf.device("CPU:0"):
@@ -50,6 +48,16 @@ def _keeps_state(stage: tf.data.Dataset) -> bool:
     return type(stage).__name__ in ("_ShuffleDataset", "_RandomDataset") or any(
         wrapper.function.variables for wrapper in stage._functions()
     )
+
+
+def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
+    """Empty if a stage has no such form, or past the limit on a protocol buffer's size."""
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    try:
+        serialized = dataset._as_serialized_graph(external_state_policy=policy)
+    except tf.errors.OpError:
+        return tf.compat.v1.GraphDef()
+    return tf.compat.v1.GraphDef.FromString(serialized.numpy())
 
 
 def _builder(graph: tf.compat.v1.GraphDef) -> Callable[[tf.Tensor], tf.Tensor]:
