@@ -1,0 +1,113 @@
+"""Runs the commands of the Dockerfiles and of compose.yaml with no engine.
+
+Folders stand for the containers' paths, and everything stays on 127.0.0.1.
+"""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from fl_client.starters import write_starter
+from fl_server.api import Federation
+from tests.harness import BIN, until
+from tests.onboarding.kit import ROOT, new_environment
+
+SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text(encoding="utf-8"))["services"]
+SERVER, CLIENT = ((ROOT / f"docker/{name}.Dockerfile").read_text() for name in ("server", "client"))
+FIRST_STEPS = SERVICES["server"]["environment"]["FL_FIRST_STEPS"]
+STEPS = re.findall(r"docker compose .*", FIRST_STEPS)
+
+
+class Rehearsal:
+    def __init__(self, lab, server_bin, client_bin):
+        self.lab, self.server_bin, self.client_bin = lab, server_bin, client_bin
+        for name in ("tmp", "site"):
+            (lab.folder / name).mkdir()
+
+    def local(self, word):
+        word = re.sub(r"^/(?=state|site|tmp)", f"{self.lab.folder}/", word)
+        word = word.replace(f"{self.lab.folder}/state", str(self.lab.state))
+        return word.replace("8470", str(self.lab.port)).replace("0.0.0.0", "127.0.0.1")
+
+    def start(self, name, programs, command, folder, env=None):
+        program, *arguments = map(self.local, command)
+        command = ["env", "-C", self.lab.folder / folder, programs / program, *arguments]
+        return self.lab.spawn(name, command, {"FL_STATE_DIR": str(self.lab.state)} | (env or {}))
+
+    def is_healthy(self):
+        check = json.loads(re.search(r"(?m)^HEALTHCHECK .* CMD (.*)", SERVER)[1])
+        return self.start("health", self.server_bin, check, "tmp").exit_status() == 0
+
+    def start_server(self):
+        command = [*json.loads(re.search(r"(?m)^CMD (.*)", SERVER)[1]), "--port", "8470"]
+        env = {"FL_FIRST_STEPS": FIRST_STEPS, "FL_URL": self.local("https://localhost:8470")}
+        return self.start("server", self.server_bin, command, "tmp", env)
+
+    def follow(self, step):
+        verb, *words = shlex.split(step)[2:]
+        if verb == "exec":
+            process = self.start(words[2], self.server_bin, words[1:], "tmp")
+            assert process.exit_status() == 0
+            return process.output
+        paths = [self.local(word.removeprefix("server:")) for word in words]
+        return subprocess.check_output(["cp", "-r", *paths], cwd=self.lab.folder)
+
+    def accuracy_of(self, job, commands, folder):
+        sites = [self.start(name, self.client_bin, commands[name], folder) for name in commands]
+        federation = Federation.from_state_dir(self.lab.state)
+        until(lambda: federation.job(job)["ended_at"] or any(site.poll() for site in sites))
+        return federation.wait(job, timeout=0)["metrics"]["accuracy"]
+
+    def run(self):
+        lab = self.lab
+        assert not self.is_healthy()
+        server = self.start_server()
+        until(lambda: STEPS[-1] in server.output)
+        until(self.is_healthy)
+
+        for step in STEPS[:2]:
+            self.follow(step)
+        write_starter("sklearn", lab.folder / "site-a")
+        shutil.copy(lab.folder / "site-a/job.toml", lab.folder)
+        assert "first" in [self.follow(step) for step in STEPS[2:]][-1]
+        command = json.loads(re.search(r"(?m)^CMD (.*)", CLIENT)[1])
+        assert self.accuracy_of("first", {"site-a": command}, "site-a") > 0.9
+
+        setup, *sites = (name for name in SERVICES if name.startswith("demo"))
+        assert self.start(setup, self.client_bin, SERVICES[setup]["command"], "site").wait() == 0
+        commands = {name: SERVICES[name]["command"] for name in sites}
+        assert self.accuracy_of("digits", commands, "site") > 0.95
+        server.terminate()
+        assert server.exit_status() == 0
+
+
+def test_the_first_steps_and_the_demo_profile_train(lab):
+    Rehearsal(lab, BIN, BIN).run()
+
+
+def test_the_page_has_the_lines_that_the_first_start_prints():
+    assert len(STEPS) == 5
+    assert "\n".join(STEPS) in (ROOT / "docs/docker.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_images_install_what_their_commands_need(lab):
+    context = lab.folder / "context"
+    context.mkdir()
+    kept = re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text())
+    subprocess.run(["cp", "-r", "--parents", *kept, context], cwd=ROOT, check=True)
+    before = set(context.rglob("*"))
+
+    def build(name, dockerfile):
+        line = re.search(r"pip install (.*)", dockerfile)[1].replace("$EXTRAS", "sklearn")
+        return new_environment(lab.folder / name, *shlex.split(line.replace("/src", str(context))))
+
+    images = build("server-image", SERVER), build("client-image", CLIENT)
+    assert set(context.rglob("*")) == before  # the build mounts it read-only
+    Rehearsal(lab, *images).run()
