@@ -59,16 +59,16 @@ def measure(path: Path) -> dict[str, float]:
 
     threading.Thread(target=watch, daemon=True).start()
     source = TableSource(TableConfig(path=path.name, val_fraction=0.2), path.parent)
-    start = time.perf_counter()
+    start = time.process_time()
     source.statistics(JOB, {}, released=True)
-    surveyed = time.perf_counter()
+    surveyed = time.process_time()
     source.make_task(Context("site"), JOB, PLAN)
-    loaded = time.perf_counter()
+    loaded = time.process_time()
     done.set()
     return {
         "file MB": path.stat().st_size / 1e6,
-        "statistics s": surveyed - start,
-        "examples s": loaded - surveyed,
+        "statistics CPU s": surveyed - start,
+        "examples CPU s": loaded - surveyed,
         "added peak MB": (max(memory) - memory[0]) / 1e6,
     }
 

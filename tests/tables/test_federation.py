@@ -60,7 +60,7 @@ def test_a_linear_model_matches_pooled_training_and_its_export_predicts(hospital
     scored = pd.read_csv(folder / "out.csv")
     assert log_loss(VAL.target, scored.probability_1) == pytest.approx(reported["loss"])
     assert np.mean(scored.prediction.values == VAL.target) == pytest.approx(reported["accuracy"])
-    assert np.abs(scored.probability_1 - chances).max() < 0.05
+    assert np.abs(scored.probability_1 - chances).mean() < 0.01
 
     again = write_toml(
         folder / "again.toml", job("again", 0) | {"init": "export/model.safetensors"}
@@ -122,7 +122,6 @@ def test_the_defaults_hold_under_protection(lab, keys, site, slack):
     train, columns = pd.concat(trains.values()), ["age", "blood sugar", "stage"]
     pooled = LogisticRegression().fit(train[columns].fillna(5.5), train.ill)
     expected = log_loss(val.ill, pooled.predict_proba(val[columns].fillna(5.5)))
-    print(loss, expected)
     assert loss < expected + slack
     assert ("mean" in json.dumps(lab.get("/v1/jobs/job/statistics")["sites"])) == (
         "median" in str(keys)
