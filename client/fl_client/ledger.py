@@ -2,7 +2,7 @@
 
 import math
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 from fl_client.config import Privacy
 from fl_client.memory import Memory
@@ -10,6 +10,7 @@ from fl_client.round import PrivateSteps
 from fl_shared.accounting import Steps, epsilon_of, noise_for
 from fl_shared.errors import StorageError, TaskError
 from fl_shared.messages import Brief
+from fl_shared.settings import Positive
 
 KEY = "ledger.json"
 PLANNED = 0.9
@@ -17,13 +18,20 @@ PLANNED = 0.9
 
 
 class Account(BaseModel):
-    share: float
-    noise_multiplier: float
+    share: Positive
+    noise_multiplier: Positive
     charges: list[Steps] = []
+
+    @field_validator("charges")
+    @classmethod
+    def _check_charges(cls, charges: list[Steps]) -> list[Steps]:
+        if not all(0 < rate <= 1 and noise > 0 and number > 0 for rate, noise, number in charges):
+            raise ValueError("no steps have such a charge")
+        return charges
 
 
 class Book(BaseModel):
-    accounts: dict[str, Account] = {}
+    accounts: dict[str, Account]
 
     @property
     def charges(self) -> list[Steps]:
@@ -79,7 +87,7 @@ class Ledger:
 
     def _book(self) -> Book:
         try:
-            return Book.model_validate_json(self.memory.get(KEY, b"{}"))
+            return Book.model_validate_json(self.memory.get(KEY, b'{"accounts": {}}'))
         except ValidationError:
             raise StorageError(
                 f"{KEY} in the site's state folder is damaged; restore it from a backup"

@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fl_shared.errors import require
 
@@ -18,13 +21,8 @@ class Steps(NamedTuple):
 
 
 def epsilon_of(history: Iterable[Steps], delta: float) -> float:
-    dp = _library()
-    accountant = dp.rdp.RdpAccountant(ORDERS)
-    for steps in history:
-        if steps.number:
-            noise = dp.GaussianDpEvent(steps.noise_multiplier)
-            accountant.compose(dp.PoissonSampledDpEvent(steps.sample_rate, noise), steps.number)
-    return float(accountant.get_epsilon(delta))
+    costs = [number * _one_step(rate, noise) for rate, noise, number in history if number]
+    return float(_library().rdp.compute_epsilon(ORDERS, sum(costs), delta)[0]) if costs else 0.0
 
 
 def noise_for(epsilon: float, delta: float, sample_rate: float, number: int) -> float | None:
@@ -40,6 +38,14 @@ def noise_for(epsilon: float, delta: float, sample_rate: float, number: int) -> 
         middle = (low * high) ** 0.5
         low, high = (low, middle) if fits(middle) else (middle, high)
     return high
+
+
+@lru_cache(1024)
+def _one_step(sample_rate: float, noise_multiplier: float) -> np.ndarray:
+    """Its Rényi divergence at each order. Those add up, so a long history costs little."""
+    dp = _library()
+    event = dp.PoissonSampledDpEvent(sample_rate, dp.GaussianDpEvent(noise_multiplier))
+    return dp.rdp.RdpAccountant(ORDERS).compose(event).rdp
 
 
 def _library() -> Any:
