@@ -2,7 +2,7 @@
 
 import { el, fill } from "./dom.js";
 
-const FONT = "12px system-ui, sans-serif";
+const FONT = "12px Inter, system-ui, sans-serif";
 const WHOLE_STEPS = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((ten) => [ten, 2 * ten, 5 * ten]);
 const darkness = matchMedia("(prefers-color-scheme: dark)");
 
@@ -22,7 +22,7 @@ export class Chart {
     const options = {
       width: this.box.clientWidth,
       height,
-      padding: [8, 12, 0, 0],
+      padding: [8, 20, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false }, points: { size: 6 } },
       scales: { x: { time: false, range: (_, a, b) => [a - 0.5, b + 0.5] }, ...scales },

@@ -36,7 +36,7 @@ function showDurations(points, shown, onPick) {
     title: "Time of each round",
     series: [bars("time", "other-round"), bars("time", "accent")],
     format: (seconds) => (seconds ? duration(seconds) : "0"),
-    height: 150,
+    height: 170,
     scales: { y: { range: (_, low, high) => [0, high * 1.05] } },
     onPick,
   });
