@@ -38,7 +38,7 @@ def _map(function: Callable[[Any], Any], data: Any) -> Any:
     if isinstance(data, Mapping):
         return {key: _map(function, value) for key, value in data.items()}
     # A list of arrays is a model's inputs; a list of numbers or texts is one array.
-    if isinstance(data, list) and data and getattr(data[0], "shape", ()):
+    if isinstance(data, list) and data and len(getattr(data[0], "shape", ())):
         return [_map(function, value) for value in data]
     if isinstance(data, tuple):
         return tuple(_map(function, value) for value in data if value is not None)

@@ -130,9 +130,9 @@ class JaxTask(BuiltInTask):
         return open_data(data, name)
 
     def _score(self, batch: Any, scorer: Scorer) -> None:
-        model = self.model
-        scored = self._loops.score(batch, model.leaves(), model.key, measured=bool(scorer.metrics))
-        scorer.add(*scored, count_rows(batch), multilabel=self._multilabel)
+        leaves, key, measured = self.model.leaves(), self.model.key, bool(scorer.metrics)
+        outputs, targets, total = self._loops.score(batch, leaves, key, measured=measured)
+        scorer.add(outputs, targets, total, count_rows(batch), multilabel=self._multilabel)
 
     def _has_loss(self) -> bool:
         return self.loss is not None

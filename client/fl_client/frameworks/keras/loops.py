@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import keras
 import numpy as np
 import tensorflow as tf
+from keras.optimizers import Optimizer
 
 from fl_client.frameworks.builtin import private_draws
 from fl_client.frameworks.keras import losses
@@ -19,8 +19,6 @@ from fl_client.round import PrivateSteps, Round
 
 if TYPE_CHECKING:
     from fl_client.frameworks.keras.task import KerasTask
-
-Optimizer = keras.optimizers.Optimizer
 
 
 class Loops:
