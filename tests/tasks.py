@@ -66,3 +66,12 @@ def raiser(context):
             raise KeyError("patient Alice")
 
     return Raiser(context)
+
+
+def glutton(context):
+    class Glutton(Adder):
+        def train(self, round):
+            np.empty(1 if (self.root / "go").exists() else 2**60, np.uint8)
+            return super().train(round)
+
+    return Glutton(context)

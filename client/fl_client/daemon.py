@@ -7,6 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from fl_client.config import ClientConfig
 from fl_client.consent import check_terms, decision_on
 from fl_client.downloads import Downloads
@@ -160,10 +162,10 @@ class Daemon:
             self._has_trained = True
             spent = f", epsilon {self.site.ledger.spent:.3g}" if self.site.ledger else ""
             log.info(
-                "%s, trained on %d examples, sent %.3g MB%s",
+                "%s, trained on %d examples, sent %s%s",
                 heading,
                 told.examples,
-                frame.size / 1e6,
+                decimal(frame.size),
                 spent,
             )
         elif assignment.kind == "evaluate" and frame.arrays and not job.aggregate.secure:
@@ -241,7 +243,8 @@ class Daemon:
             framework=self.traits.framework,
             evaluates=self.traits.evaluates and self.site.releases("losses", "metrics"),
             device=learner.task.device if learner else self.traits.device,
-            peak_memory=learner.task.peak_memory() if learner else None,
+            # Under DP-SGD the peak follows the largest Poisson sample, so it stays here.
+            peak_memory=learner.task.peak_memory() if learner and not ledger else None,
             epsilon=ledger.spent if ledger else None,
             epsilon_limit=ledger.rule.epsilon if ledger else None,
         )

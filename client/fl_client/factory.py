@@ -18,13 +18,14 @@ from fl_client.devices import FRAMEWORKS, devices_of, resolve_device
 from fl_client.round import Context
 from fl_client.task import Task
 from fl_client.task_files import import_file, make_importable
+from fl_shared import errors
 from fl_shared.errors import ConfigError, DeviceError, FedlaneError
 from fl_shared.settings import unknown
 
 Factory = Callable[..., Any]
 
 _EXTRAS = FRAMEWORKS | {"tensorflow": "tensorflow", "optax": "jax", "sklearn": "sklearn"}
-_LIBRARIES = (Path(__file__).parent, *map(Path, map(sysconfig.get_path, ("stdlib", "purelib"))))
+_LIBRARIES = (Path(__file__).parent, Path(errors.__file__).parent, *map(Path, map(sysconfig.get_path, ("stdlib", "purelib"))))
 
 
 def load_factory(spec: str, root: Path) -> Factory:

@@ -1,18 +1,16 @@
 """A folder of safetensors files, each named by its hash."""
 
 import mmap
-import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 from weakref import WeakValueDictionary
 
 import xxhash
 
 from fl_shared import limits
 from fl_shared.errors import StorageError
-from fl_shared.files import publish, scratch_file
+from fl_shared.files import publish, release_pages, scratch_file
 from fl_shared.frames import checksum
 from fl_shared.messages import File
 from fl_shared.tensorfile import ArrayFile
@@ -41,7 +39,8 @@ class Shelf:
                 hashing.update(chunk)
                 file.write(chunk)
                 if file.tell() - flushed >= WRITE_BEHIND:
-                    flushed = _start_writing_out(file, flushed)
+                    release_pages(file, flushed)
+                    flushed = file.tell()
             if check:
                 file.flush()
                 check(Path(file.name))
@@ -77,9 +76,9 @@ class Shelf:
 
     def let_go(self, file: File) -> None:
         """Free a superseded file's cached pages. The next file gets them warm, and much faster."""
-        if hasattr(os, "posix_fadvise") and file.size >= WRITE_BEHIND:
+        if file.size >= WRITE_BEHIND:
             with suppress(OSError), self.path(file.digest).open("rb") as old:
-                os.posix_fadvise(old.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                release_pages(old)
 
     def keep_only(self, digests: set[str]) -> None:
         for path in self.folder.glob("*.safetensors"):
@@ -96,13 +95,3 @@ class Shelf:
                 f"{self.path(digest)} is missing; restore it from a backup"
             ) from None
         return status.st_size, status.st_mtime_ns
-
-
-def _start_writing_out(file: IO[bytes], start: int) -> int:
-    """Have the disk work while we compute, so that little is left for the final fsync.
-
-    On Linux this advice starts the write, and drops no page that is still being written.
-    """
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
-    return file.tell()

@@ -16,6 +16,7 @@ from fl_server.coordinator.run import Run
 from fl_server.service import Service
 from fl_shared import limits
 from fl_shared.errors import FedlaneError, ProtocolError, StorageError
+from fl_shared.files import release_pages
 from fl_shared.messages import Excuse
 
 QUICK = 1 << 17
@@ -42,6 +43,7 @@ class _Upload:
     session: str | None
     path: Path
     size: int
+    will_be_hardened: bool
     offset: int = 0
     writer: object = None
     """The latest request. An earlier one may hang on a dead link, and must write no more."""
@@ -102,7 +104,7 @@ class Spool:
             path.parent.mkdir(parents=True, exist_ok=True)
         if exchange.kind == "layout" and 2 * size > shutil.disk_usage(path.parent).free:
             raise ProtocolError(f"the server's disk has no room for a model of {size} bytes")
-        self._uploads[site] = _Upload(exchange.id, session, path, size)
+        self._uploads[site] = _Upload(exchange.id, session, path, size, run.job.aggregate.secure)
         return self._uploads[site]
 
     async def _write(
@@ -120,6 +122,8 @@ class Spool:
                 hashing.update(chunk)
                 file.write(chunk)
                 file.flush()
+            if upload.will_be_hardened:
+                release_pages(file, part.offset, part.length)
         if upload.writer is not writer or self._uploads[site] is not upload:
             raise Stale
         if hashing.hexdigest() != part.checksum:

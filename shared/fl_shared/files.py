@@ -51,6 +51,15 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
         publish(file, path)
 
 
+def release_pages(file: IO[bytes], start: int = 0, length: int = 0) -> None:
+    """On Linux, free cached pages that are on the disk, and start to write those that are not.
+
+    The latter stay cached, and the disk works on them while we compute, ahead of an fsync.
+    """
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
+
+
 def sync_folder(folder: Path) -> None:
     if hasattr(os, "O_DIRECTORY"):  # Windows cannot open a folder, and journals renames itself
         handle = os.open(folder, os.O_DIRECTORY)

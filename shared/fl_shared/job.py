@@ -53,6 +53,13 @@ class Train(Settings):
     personal: list[Annotated[str, Field(max_length=200)]] = Field(default=[], max_length=100)
     mixed_precision: Literal["bfloat16", "float16"] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _point_to_optimizer(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.keys() & {"lr", "learning_rate"}:
+            raise ValueError('the rate is the optimizer\'s: optimizer = { name = "sgd", lr = 0.1 }')
+        return values
+
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         if self.epochs and self.steps:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fl_shared.backends import Array, Backend, Operator
-from fl_shared.layout import DTYPES
+from fl_shared.layout import DTYPES, dtype_name
 from fl_shared.limits import MIB
 
 TRANSFER_BYTES = 64 * MIB
@@ -144,7 +144,7 @@ def _as_numpy(tensor: Array) -> np.ndarray:
 
 
 def _as_tensor(array: np.ndarray) -> Array:
-    if array.dtype == DTYPES["bfloat16"]:
+    if dtype_name(array.dtype) == "bfloat16":
         return _as_tensor(array.view(np.int16)).view(torch.bfloat16)
     array = np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])
     return torch.from_numpy(np.asarray(_Unlocked(array)))

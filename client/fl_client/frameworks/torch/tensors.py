@@ -8,7 +8,7 @@ from torch import nn
 
 from fl_shared.backends.torch import TRANSFER_BYTES
 from fl_shared.errors import TaskError
-from fl_shared.layout import DTYPE_NAMES, Arrays, Role, Tensor
+from fl_shared.layout import DTYPES, Arrays, Role, Tensor
 from fl_shared.vector import Vector
 
 
@@ -31,7 +31,7 @@ def describe_tensors(model: nn.Module, export_frozen: bool) -> Iterator[Tensor]:
         dtype = str(tensor.dtype).removeprefix("torch.")
         if nn.parameter.is_lazy(tensor):
             raise TaskError(f"tensor {name!r} has no shape yet; call the model once in the factory")
-        if dtype not in DTYPE_NAMES or tensor.layout != torch.strided:
+        if dtype not in DTYPES or tensor.layout != torch.strided:
             raise TaskError(
                 f"tensor {name!r} is sparse or of a dtype that cannot travel ({dtype});"
                 " use a dense real tensor, or a buffer with persistent=False"
