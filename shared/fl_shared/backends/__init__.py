@@ -98,7 +98,7 @@ def _backend_of_type(kind: type) -> Backend:
 
 
 def plain(array: Array) -> Array:
-    return backend_of(array).plain(array)
+    return array if type(array) is np.ndarray else backend_of(array).plain(array)
 
 
 def to_numpy(array: Array) -> np.ndarray:

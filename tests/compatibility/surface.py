@@ -1,0 +1,106 @@
+"""Every name that a user's program or file can depend on, one to a line."""
+
+import importlib
+import inspect
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import get_args
+
+import typer
+from pydantic import BaseModel
+
+from fl_client.config import ClientConfig
+from fl_server.aggregation.rules import RULES
+from fl_server.http import site_routes
+from fl_server.http.app import create_app
+from fl_server.http.callers import Server
+from fl_server.service import Service
+from fl_server.store import Store
+from fl_shared import messages
+from fl_shared.codecs import CODECS
+from fl_shared.job import Job
+from fl_shared.metrics import METRICS
+from fl_shared.optimizers import OPTIMIZERS
+from fl_shared.schedules import SCHEDULES
+from fl_shared.transforms import TRANSFORMS
+
+PACKAGES = ("fl_client", "fl_server", "fl_shared", "fl_sim")
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def python_names():
+    """What `__all__` lists, with the methods and attributes that the docs name."""
+    docs = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    for package in map(importlib.import_module, PACKAGES):
+        for name in package.__all__:
+            yield from _with_parameters(
+                f"{package.__name__}.{name}", item := getattr(package, name)
+            )
+            for member in dir(item) if inspect.isclass(item) else ():
+                is_ours = getattr(getattr(item, member), "__module__", None) or ""
+                is_documented = f"`{member}(" in docs or f".{member}(" in docs
+                if is_ours.startswith("fl_") and is_documented and not member.startswith("_"):
+                    path = f"{package.__name__}.{name}.{member}"
+                    yield from _with_parameters(path, getattr(item, member))
+
+
+def _with_parameters(path, item):
+    yield f"python {path}"
+    if callable(item) and not (inspect.isclass(item) and issubclass(item, Exception)):
+        for place, parameter in enumerate(inspect.signature(item).parameters.values()):
+            if parameter.name not in ("self", "recipe") and not parameter.name.startswith("_"):
+                at = "" if parameter.kind is parameter.KEYWORD_ONLY else f" at {place}"
+                yield f"python {path}({parameter.name}){at}"
+
+
+def commands():
+    for package in ("server", "client", "sim"):
+        group = typer.main.get_command(importlib.import_module(f"fl_{package}.cli").app)
+        for name, command in {"": group, **group.commands}.items():
+            yield (head := f"command fl-{package} {name}".strip())
+            for parameter in command.params:
+                yield from (
+                    f"{head} {word}" for word in [*parameter.opts, parameter.envvar] if word
+                )
+
+
+def keys(prefix, kind):
+    if inspect.isclass(kind) and issubclass(kind, BaseModel):
+        for name, field in kind.model_fields.items():
+            yield f"{prefix}{name}"
+            yield from keys(f"{prefix}{name}.", field.annotation)
+    for inner in get_args(kind):
+        yield from [f"{prefix[:-1]} = {inner}"] if isinstance(inner, str) else keys(prefix, inner)
+
+
+def settings():
+    yield from keys("job.toml ", Job)
+    yield from keys("client.toml ", ClientConfig)
+    for catalogue in (RULES, CODECS, METRICS, OPTIMIZERS, SCHEDULES, TRANSFORMS):
+        for name, option in catalogue.items():
+            yield f"{catalogue.what} {name}"
+            yield from keys(f"{catalogue.what} {name} ", option)
+
+
+def routes():
+    with tempfile.TemporaryDirectory() as folder, closing(Store(Path(folder))) as store:
+        description = create_app(Server(Service(store), "")).openapi()
+    for path, methods in description["paths"].items():
+        for method, operation in methods.items():
+            yield (head := f"route {method.upper()} {path}")
+            yield from (
+                f"{head} {parameter['name']}" for parameter in operation.get("parameters", ())
+            )
+    for name in ("Status", "SiteRecord", "JobView", "RoundRecord", "Visit", "CurvePoint"):
+        fields = description["components"]["schemas"][name]["properties"]
+        yield from (f"reply {name} {field}" for field in fields)
+    for route in site_routes.router.routes:
+        yield from (f"route {method} {route.path}" for method in route.methods - {"HEAD"})
+    for message in vars(messages).values():
+        if inspect.isclass(message) and issubclass(message, messages.Message):
+            yield from (f"message {message.__name__} {field}" for field in message.model_fields)
+
+
+def surface():
+    return {*python_names(), *commands(), *settings(), *routes()}
