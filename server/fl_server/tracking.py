@@ -68,9 +68,9 @@ class Tracker(ABC):
 class TensorBoard(Tracker):
     def __init__(self, state_dir: Path, folder: Path) -> None:
         super().__init__(state_dir)
-        # Not SummaryWriter: its thread dies on a full disk, and then every call to it hangs.
-        self._events = require("tensorboardX.event_file_writer", "tensorboard")
-        self._protos = require("tensorboardX.proto.event_pb2", "tensorboard")
+        # The higher-level writers work in a thread, where a failure cannot be caught.
+        self._records = require("tensorboard.summary.writer.record_writer", "tensorboard")
+        self._event = require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
         self._folder = folder.absolute()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._writers: dict[str, Any] = {}
@@ -78,21 +78,25 @@ class TensorBoard(Tracker):
     def open(self, brief: Brief) -> int:
         folder = self._folder / f"{file_name_for(brief.job.name)}-{brief.id[:8]}"
         folder.mkdir(parents=True, exist_ok=True)
-        writer = self._writers[brief.id] = self._events.EventsWriter(str(folder / "events"))
+        file = (folder / f"events.out.tfevents.{time.time_ns()}").open("wb")
+        self._writers[brief.id] = self._records.RecordWriter(file)
+        self._append(brief, file_version="brain.Event:2", wall_time=time.time())
         # A start at step 0 tells TensorBoard that this file replaces the run's earlier ones.
-        writer.write_event(self._protos.Event(session_log={"status": "START"}))
+        self._append(brief, session_log={"status": "START"}, wall_time=time.time())
         return -1
 
     def write(self, brief: Brief, points: list[Point]) -> None:
-        writer = self._writers[brief.id]
         for point in points:
             values = [{"tag": tag, "simple_value": value} for tag, value in _scalars(point)]
             moment = {"step": point["round"], "wall_time": _ended_at(point)}
-            writer.write_event(self._protos.Event(summary={"value": values}, **moment))
-        writer.flush()
+            self._append(brief, summary={"value": values}, **moment)
+        self._writers[brief.id].flush()
 
     def end(self, brief: Brief, state: JobState) -> None:
         self._writers.pop(brief.id).close()
+
+    def _append(self, brief: Brief, **event: Any) -> None:
+        self._writers[brief.id].write(self._event(**event).SerializeToString())
 
 
 class MLflow(Tracker):
