@@ -57,3 +57,12 @@ def test_a_broken_task_ends_it_with_one_line(lab):
     assert result.returncode == 1
     assert re.fullmatch(r"error: demo-. failed: .*SyntaxError.*\.log\)\n", result.stderr)
     assert not processes_in(lab.folder)
+
+
+def test_no_process_outlives_a_demo_that_is_killed(lab):
+    demo = lab.spawn("demo", [BIN / "fl-sim", "demo", "--port", 0])
+    until(lambda: "waiting for" in demo.output)
+    assert len(processes_in(lab.folder)) == 5
+    demo.kill()
+    demo.wait()
+    until(lambda: not processes_in(lab.folder))

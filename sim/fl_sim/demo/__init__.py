@@ -92,10 +92,13 @@ def _start_server(processes: Processes, state: Path, port: int) -> tuple[Federat
 
 def _follow(processes: Processes, federation: Federation, name: str) -> None:
     """Print a line for each round, until the job has finished."""
-    shown = 0
+    shown, awaited = 0, None
     while True:
         processes.check()
         job, rounds = federation.job(name), federation.rounds(name)
+        if job["state"] == "waiting" and job["waiting_for"] != awaited:
+            awaited = job["waiting_for"]
+            say(f"waiting for {awaited}")
         # The newest round may still be waiting for its figures.
         for record in rounds[shown : None if job["ended_at"] else -1]:
             shown += 1

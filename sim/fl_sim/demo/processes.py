@@ -12,6 +12,15 @@ from fl_shared.files import claim_folder
 # Four processes share the machine, and the model is small.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
+# A demo that is killed outright cannot stop its children, so each one watches it.
+CHILD = """
+import os, threading, psutil
+demo = psutil.Process({pid})
+threading.Thread(target=lambda: (demo.wait(), os._exit(1)), daemon=True).start()
+from {package}.cli import main
+main()
+"""
+
 
 class Processes:
     def __init__(self, logs: Path) -> None:
@@ -21,7 +30,7 @@ class Processes:
 
     def start(self, name: str, package: str, *arguments: object) -> None:
         """Run a package's command with this interpreter, whether or not it is on the PATH."""
-        command = [sys.executable, "-P", "-c", f"from {package}.cli import main; main()"]
+        command = [sys.executable, "-P", "-c", CHILD.format(pid=os.getpid(), package=package)]
         # Settings meant for a real federation, such as FL_URL, must not reach this one.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("FL_")} | ONE_THREAD
         with self._log_of(name).open("wb") as out:
