@@ -98,7 +98,7 @@ class MaskedFrame(Frame):
         words = np.empty((last - first, grid.digits), grid.word)
         for low, high in _blocks(first, last):
             block = words[low - first : high - first].reshape(-1)
-            block[:] = grid.encode(self._summand.values(source, low, high), self._summand.weight)
+            grid.encode(self._summand.values(source, low, high), self._summand.weight, block)
             self._masks.add_to(block, spec, low * grid.digits)
         return raw_bytes(words)[start - first * width : stop - first * width]
 

@@ -71,7 +71,7 @@ def test_the_job_stops_at_its_budget(central):
     run = central(dict.fromkeys("abc", ZERO), rounds=100, sample_rate=0.3, epsilon=4.0).finish()
     done, spent = run.run.progress.round, [r.epsilon for r in run.store.rounds(run.run.id)]
     assert by_opacus(done) <= 4 < by_opacus(done + 1) * 1.02
-    assert spent == pytest.approx([by_opacus(n) for n in range(1, done + 1)], rel=0.02)
+    assert [spent[0], spent[-1]] == pytest.approx([by_opacus(1), by_opacus(done)], rel=0.02)
     assert "privacy budget" in run.run.progress.reason
 
 

@@ -206,7 +206,8 @@ def test_no_two_arrays_share_a_mask():
 @given(share=st.floats(-1, 1) | st.sampled_from([-1, 1]), sites=st.integers(2, MOST_SITES))
 def test_a_sum_of_values_in_range_never_wraps(grid, share, sites):
     values = np.array([share * grid.largest(sites) / 3])
-    total = grid.encode(values, 3) * grid.word.type(sites)
+    grid.encode(values, 3, words := np.empty(grid.digits, grid.word))
+    total = words * grid.word.type(sites)
     assert grid.decode(total, 3 * sites) == pytest.approx(values, rel=2e-7, abs=grid.step)
 
 

@@ -12,7 +12,7 @@ from fl_shared.job import Job
 from fl_shared.messages import Brief
 from tests.privacy import tasks
 
-pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
+pytestmark = pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
 
 
 def by_opacus(history, delta=1e-5, accountant=RDPAccountant):

@@ -39,23 +39,26 @@ class Grid:
         """If no site adds more than this, the sum cannot wrap. A little is left for rounding."""
         return 0.999 * 2 ** (self.bits - 1) / sites * _BASE ** (self.digits - 1) * self.step
 
-    def encode(self, values: np.ndarray, weight: int) -> np.ndarray:
+    def encode(self, values: np.ndarray, weight: int, out: np.ndarray) -> None:
+        """Fill the flat array of words `out`. The values must be in range."""
         rest = np.multiply(values, weight / self.step, dtype=f"float{self.bits}")
         np.rint(rest, out=rest)
-        words = np.empty((len(values), self.digits), f"<i{self.bits // 8}")
+        words = self._signed(out)
         for place in range(self.digits - 1):
             words[:, place] = digit = np.fmod(rest, _BASE)
             rest = (rest - digit) / _BASE
         words[:, -1] = rest
-        return words.reshape(-1).view(self.word)
 
     def decode(self, words: np.ndarray, weight: int) -> np.ndarray:
-        digits = words.view(f"<i{self.bits // 8}").reshape(-1, self.digits)
+        digits = self._signed(words)
         values = digits[:, -1].astype(np.float64)
         for place in reversed(range(self.digits - 1)):
             values = values * _BASE + digits[:, place]
         values /= weight / self.step
         return values
+
+    def _signed(self, words: np.ndarray) -> np.ndarray:
+        return words.view(DTYPES[f"int{self.bits}"]).reshape(-1, self.digits)
 
 
 _LONG = Grid(2.0**-64, digits=3)
