@@ -8,6 +8,12 @@ from tests.monitoring.kit import IMPORTS_TESTS, JOB, JOB_IN_URL, TASKS
 SETTINGS = {"name": JOB, "rounds": 6, "clients": {"min": 1}, "params": {"a b/../c": [1]}}
 
 
+@pytest.fixture(autouse=True)
+def without_tensorflow(monkeypatch):
+    """TensorBoard's reader loads TensorFlow unless this module exists."""
+    monkeypatch.setattr("tensorboard.compat.notf", object(), raising=False)
+
+
 def board_curve(folder, tag):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
