@@ -57,6 +57,7 @@ def test_a_killed_server_continues_the_same_runs(lab, monkeypatch):
     assert run.data.params["rounds"] == "6"
 
 
+@pytest.mark.slow
 def test_a_failing_tracker_harms_nothing_and_catches_up(lab):
     board, nobody = lab.folder / "board", f"http://127.0.0.1:{free_port()}"
     lab.start_server(SETTINGS, "--tensorboard", board, "--mlflow", nobody)
