@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from fl_client.factory import load_factory
 from fl_shared.errors import ConfigError, FedlaneError, require
@@ -43,12 +44,12 @@ def cluster_lanes(setup: Setup, address: str, most: int | None) -> Iterator[list
             ]
         finally:
             with suppress(Exception):
-                client.run(_forget, cluster.setup.key, on_error="ignore")
+                client.run(_forget, cluster.id, on_error="ignore")
 
 
 class _Cluster:
     def __init__(self, client: Any, packed: bytes) -> None:
-        self.client = client
+        self.client, self.id = client, uuid4().hex
         self.setup = self._share(packed)
         self._shared_file = lru_cache(32)(lambda path: self._share(path.read_bytes()))
         self._sharing = threading.Lock()
@@ -58,15 +59,16 @@ class _Cluster:
         with self._sharing:
             shared = {path: self._shared_file(path) for o in orders for path in o.files if path}
         own = {order.memory: disk.read(order.memory) for order in orders if order.assignment}
-        inputs = (self.setup.key + ".", self.setup, self._share((rank, batch, own)))
+        # Dask would search plain arguments for its own keys, so these ride in the function.
+        task = partial(_serve, self.id, rank, batch, own, list(shared))
         try:
             replies, written = self.client.submit(
-                partial(_serve, list(shared)),
-                *inputs,
+                task,
+                self.setup,
                 *shared.values(),
                 workers=[worker],
                 allow_other_workers=True,
-                pure=False,
+                key=f"fedlane-batch-{uuid4().hex}",
             ).result()
         except Exception as error:
             raise FedlaneError(
@@ -79,7 +81,7 @@ class _Cluster:
 
     def _share(self, value: object) -> Any:
         """As a task and not scattered, so that the scheduler can restore it to a new worker."""
-        return self.client.submit(partial(_same, value), pure=False)
+        return self.client.submit(partial(_same, value), key=f"fedlane-file-{uuid4().hex}")
 
 
 class _Parcel(Disk):
@@ -102,9 +104,14 @@ _turn = threading.Lock()
 
 
 def _serve(
-    paths: list[Path], key: str, packed: bytes, request: Any, *contents: bytes
+    key: str,
+    rank: int,
+    batch: Batch,
+    own: dict[Path, bytes],
+    paths: list[Path],
+    packed: bytes,
+    *contents: bytes,
 ) -> tuple[list[Reply], dict[Path, bytes]]:
-    rank, batch, own = request
     parcel = _Parcel(own | dict(zip(paths, contents, strict=True)))
     with _turn:
         if key not in _workers:
@@ -113,7 +120,7 @@ def _serve(
 
 
 def _forget(key: str) -> None:
-    _workers.pop(key + ".", None)
+    _workers.pop(key, None)
 
 
 def _same(value: object) -> object:

@@ -118,18 +118,14 @@ class Driver:
         run, client, assignment = self.run, self._indexes[name], self.run.assignment(name)
         assert assignment
         frame = self.store.spool_path(run.id, name, exchange.kind)
-        files: tuple[Path | None, Path | None, Path | None] = (None, None, None)
-        if exchange.kind in ("train", "evaluate"):
-            files = self._download(name, assignment)
+        files = self._download(name, assignment) if exchange.kind in ("train", "evaluate") else ()
         order = Order(client, assignment, frame, frame.with_suffix(".memory"), files)
         if exchange.kind != "train":
             return _Errand(exchange, order, now)
         due = now + self.pace.training_seconds(client)
         return _Errand(exchange, order, due, DROPPED if self.pace.drops_out(client) else None)
 
-    def _download(
-        self, name: str, assignment: Assignment
-    ) -> tuple[Path | None, Path | None, Path | None]:
+    def _download(self, name: str, assignment: Assignment) -> tuple[Path | None, ...]:
         """Where the files lie. It counts the bytes that a daemon would fetch for them."""
 
         def fetch(slot: str, file: File | None) -> Path | None:

@@ -1,5 +1,6 @@
 """Workers on this machine: in this very process, or each in its own."""
 
+import gc
 import os
 import pickle
 import signal
@@ -20,6 +21,7 @@ Lane = Callable[[Batch], list[Reply]]
 
 # Unlike multiprocessing, this never runs the user's script again, so that needs no guard.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from fl_sim.lanes import work; work()"
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
 def count_cores() -> int:
@@ -34,9 +36,10 @@ def local_lanes(setup: Setup, count: int) -> Iterator[list[Lane]]:
         worker = Worker(setup, 0)
         yield [lambda batch: worker.serve(batch, Disk())]
         return
-    threads = os.environ.get("OMP_NUM_THREADS", str(max(count_cores() // count, 1)))
+    threads = str(max(count_cores() // count, 1))
+    limits = {} if _THREAD_LIMITS[0] in os.environ else dict.fromkeys(_THREAD_LIMITS, threads)
     with ExitStack() as stack:
-        processes = [stack.enter_context(_Process(threads)) for _ in range(count)]
+        processes = [stack.enter_context(_Process(limits)) for _ in range(count)]
         packed = pack_setup(setup)
         for rank, process in enumerate(processes):
             process.send((packed, rank))
@@ -44,8 +47,7 @@ def local_lanes(setup: Setup, count: int) -> Iterator[list[Lane]]:
 
 
 class _Process:
-    def __init__(self, threads: str) -> None:
-        limits = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), threads)
+    def __init__(self, limits: dict[str, str]) -> None:
         self._child: Any = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
             stdin=subprocess.PIPE,
@@ -86,6 +88,7 @@ def work() -> None:
     sys.stdout = sys.stderr
     with suppress(EOFError, BrokenPipeError):
         serve = open_worker(*pickle.load(requests))
+        gc.freeze()  # or every sweep for dropped tasks would walk the whole framework
         while True:
             pickle.dump(serve(pickle.load(requests), Disk()), replies)
             replies.flush()

@@ -33,8 +33,8 @@ class Order:
     assignment: Assignment | None = None
     frame: Path = Path()
     memory: Path = Path()
-    files: tuple[Path | None, Path | None, Path | None] = (None, None, None)
-    """The model, the control variate and the resident tensors."""
+    files: tuple[Path | None, ...] = ()
+    """The model, the control variate and the resident tensors, if it needs them."""
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,9 @@ def progress_of(job: Job, is_shown: bool) -> Iterator[Callable[[RoundRecord], No
     task = bar.add_task(job.name, total=job.rounds, figures="")
 
     def show(record: RoundRecord) -> None:
-        figures = format_figures(record.metrics)
-        bar.update(task, completed=record.round, **({"figures": figures} if figures else {}))
+        bar.update(task, completed=record.round)
+        if figures := format_figures(record.metrics):
+            bar.update(task, figures=figures)
         if is_shown and not console.is_terminal:
             parts = [
                 f"round {record.round}/{job.rounds}",

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from typing import NoReturn
 
 from fl_server.coordinator.run import Run
 from fl_shared.errors import FedlaneError
@@ -68,7 +69,7 @@ class Watch:
         if self._attempts >= ATTEMPTS:
             self.give_up(f"it waited {ATTEMPTS} times for {self.run.waiting_for}; lower min")
 
-    def give_up(self, why: str) -> None:
+    def give_up(self, why: str) -> NoReturn:
         heading = f"job {self.run.job.name} cannot go on"
         if self._latest is None:
             raise FedlaneError(f"{heading}: {why}")

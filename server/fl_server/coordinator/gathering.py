@@ -68,7 +68,8 @@ class Buffer:
         return started_at, Gathered(answers, excused)
 
     def _take_answers(self) -> dict[str, str]:
-        run, excused = self.run, {}
+        run = self.run
+        excused: dict[str, str] = {}
         oldest = run.progress.round + 1 - self.settings.max_staleness
         stale = "its update came too many versions late; raise max_staleness"
         for name, exchange in list(self.out.items()):
