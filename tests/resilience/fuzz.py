@@ -6,8 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.harness import BIN, Lab
-
 TARGETS = ("message", "frame", "safetensors", "routes")
 CHECKS = "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
 
@@ -29,6 +27,8 @@ def fuzz_parser(name, seconds, folder):
 
 
 def fuzz_routes(seconds, folder):
+    # Not at the top: atheris sees only into modules that it is the first to import.
+    from tests.harness import BIN, Lab
     from tests.resilience.kit import scripted_job
 
     with Lab(folder) as lab:

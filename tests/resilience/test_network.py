@@ -3,6 +3,7 @@
 import os
 import shutil
 import ssl
+import time
 from contextlib import suppress
 
 import pytest
@@ -11,7 +12,7 @@ import urllib3
 from fl_server.tls import self_made
 from tests.harness import free_port, until
 from tests.resilience.kit import last_words, start_adder, trained
-from tests.resilience.relay import InspectingProxy, Relay
+from tests.resilience.relay import InspectingProxy, Listener, Relay
 
 SIZE = 5_000_000
 MODEL_BYTES = 4 * SIZE
@@ -160,3 +161,35 @@ def test_a_proxy_that_wants_a_password_and_signs_tls_anew(lab):
         assert proxy.passed["up"] > 0
     assert lab.finish()[0]["clients"] == ["c"]
     assert "s3cr" not in doubtful.output + site.output
+
+
+def test_a_site_keeps_dialling_a_server_that_is_down_but_ever_more_slowly(lab):
+    class Down(Listener):
+        def serve(self, near):
+            calls.append(time.monotonic())
+
+    calls = []
+    with Down() as server:
+        site = start_adder(lab, "a", server=server.url)
+        until(lambda: calls and calls[-1] - calls[0] > 5)
+    assert 2 < len(calls) < 25
+    assert site.poll() is None
+    assert site.output.count("trying again") == 1
+
+
+def test_a_site_whose_welcome_is_lost_after_a_restart_does_not_take_itself_for_another(lab):
+    joins = []
+
+    def lose_the_second_welcome(way, request, data):
+        if way == "up" and b"/join" in data:
+            joins.append(data)
+        return b"" if way == "down" and b"/join" in request and len(joins) == 2 else data
+
+    lab.start_server()
+    with Relay(lab.port, lose_the_second_welcome) as relay:
+        site = start_adder(lab, "a", "job", server=relay.url)
+        until(lambda: "joined as" in site.output)
+        lab.restart(lab.server)
+        lab.submit(job("job"))
+        assert site.exit_status() == 0
+    assert len(joins) == 3

@@ -1,4 +1,4 @@
-"""A short, seeded form of `make fuzz`, and the inputs with which that found faults."""
+"""A short, seeded form of `make fuzz`."""
 
 import random
 

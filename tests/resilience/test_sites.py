@@ -115,3 +115,9 @@ def test_a_job_in_the_queue_is_cancelled_at_once(shared):
     assert shared.request("POST", "/v1/jobs/queued/cancel").json()["state"] == "cancelled"
     site.add(1)
     shared.finish(job)
+
+
+def test_a_replaced_site_does_not_come_back_when_its_successor_has_left(shared):
+    old = Scripted(shared, "twin", "twins")
+    Scripted(shared, "twin", "twins", token=old.token).call("POST", "/leave")
+    assert old.call("POST", "/heartbeat", b"\x80").status == 409

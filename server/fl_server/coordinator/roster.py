@@ -11,6 +11,8 @@ class Roster:
     def __init__(self, known: Iterable[SiteRecord], now: float) -> None:
         self.sites = {site.name: site for site in known}
         self.sessions: dict[str, str] = {}
+        self.joined: set[str] = set()
+        """Since the start. An old session of one of these was replaced, not forgotten."""
         self.changed: set[str] = set()
         """Sites whose record should be stored."""
         self.woken: set[str] = set()
@@ -27,6 +29,7 @@ class Roster:
             following=old.following if old else None,
         )
         self.sessions[join.name] = uuid4().hex
+        self.joined.add(join.name)
         self.changed.add(join.name)
         self.woken.add(join.name)
         return self.sessions[join.name]

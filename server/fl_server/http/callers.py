@@ -70,9 +70,9 @@ def invited_site(request: Request) -> str:
 
 def joined_site(request: Request) -> str:
     name, service = invited_site(request), server_of(request).service
-    if name not in service.roster.sessions:
+    if name not in service.roster.joined:
         raise HTTPException(428, "the server does not know this session; join again")
-    if request.headers.get(SESSION_HEADER) != service.roster.sessions[name]:
+    if request.headers.get(SESSION_HEADER, "") != service.roster.sessions.get(name):
         raise HTTPException(409, f"another client joined as {name}; give each site its own name")
     was_online = service.roster.is_online(name)
     service.roster.hear(name, service.clock())
