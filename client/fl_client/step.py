@@ -11,6 +11,7 @@ import numpy as np
 from fl_client.gradients import GradientPath
 from fl_client.round import PrivateSteps, Recipe, Round
 from fl_client.task import Task
+from fl_shared.backends import to_numpy
 from fl_shared.codecs import PLAIN
 from fl_shared.contents import required_arrays
 from fl_shared.errors import ProtocolError, TaskError
@@ -21,6 +22,7 @@ from fl_shared.layout import (
     Layout,
     Tensor,
     digest_of,
+    dtype_name,
     matches,
     prefixed,
     raw_bytes,
@@ -222,7 +224,11 @@ def _control(like: Vector, arrays: Arrays) -> Vector:
 
 
 def _copied(arrays: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
-    return prefixed(prefix, {name: np.array(array) for name, array in arrays.items()})
+    copies = {name: np.array(to_numpy(array)) for name, array in arrays.items()}
+    for name, array in copies.items():
+        if dtype_name(array.dtype) not in DTYPES:
+            raise TaskError(f"self.state[{name!r}] is no array of numbers; keep only those there")
+    return prefixed(prefix, copies)
 
 
 def _count(examples: Any) -> int:

@@ -46,6 +46,7 @@ class Transport:
         self.link, self.name, self.introduce = link, name, introduce
         self.welcome: Welcome | None = None
         self._joining = threading.Lock()
+        self._join_was_cut = False
         self._range = self._ceiling = LARGEST_RANGE
         self._next: Work | None = None
         self._enclosed: bytes | None = None
@@ -58,7 +59,9 @@ class Transport:
         """Get a new session, unless the other thread just did."""
         with self._joining:
             if self.welcome is outdated:
+                self._join_was_cut = True  # if only the reply is lost, we replace ourselves
                 self.welcome = unpack(Welcome, self._call("POST", "/join", self.introduce()))
+                self._join_was_cut = False
 
     def poll(self, following: str | None) -> Work:
         work, self._next = self._next, None
@@ -162,8 +165,8 @@ class Transport:
             return attempt()
         except Refused as refusal:
             with self._joining:
-                was_renewed = refusal.status == REPLACED and self.welcome is not welcome
-            if refusal.status != UNKNOWN_SESSION and not was_renewed:
+                by_us = self.welcome is not welcome or self._join_was_cut
+            if refusal.status != UNKNOWN_SESSION and not (refusal.status == REPLACED and by_us):
                 raise
         self.renew(welcome)
         raise Unreachable("the session was renewed")

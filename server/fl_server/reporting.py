@@ -21,7 +21,7 @@ def completed_round(store: Store, run: Run, save: Save) -> RoundRecord | None:
 
 def log_round(run: Run, record: RoundRecord) -> None:
     parts = [
-        f"{len(record.clients)} sites",
+        f"{len(record.clients)} site{'s' * (len(record.clients) != 1)}",
         f"{record.examples} examples",
         f"{record.seconds:.2f} s",
     ]
