@@ -45,20 +45,17 @@ class Summand:
         self.model_sha256 = digest.hexdigest()
 
     def checksum(self) -> str:
-        parts = (
-            piece for n in sorted(self._flat) for piece in (n.encode(), raw_bytes(self._flat[n]))
-        )
-        return checksum([b"%d" % self.weight, *parts])
+        heading = ascii([self.weight, names := sorted(self._flat)]).encode()
+        return checksum([heading, *(raw_bytes(self._flat[name]) for name in names)])
 
     def values(self, spec: Spec, start: int, stop: int) -> np.ndarray:
         if spec.name not in self._flat:  # a buffer that has not changed
             return np.zeros(stop - start)
         values = self._flat[spec.name][start:stop]
         if spec.name in self._before:
-            with np.errstate(invalid="ignore"):
-                return values.astype(np.float64) - self._before[spec.name][start:stop].astype(
-                    np.float64
-                )
+            before = self._before[spec.name][start:stop].astype(np.float64)
+            with np.errstate(invalid="ignore"):  # `misfit` reports what is not finite
+                return values.astype(np.float64) - before
         return values.astype(DTYPES[spec.wide_dtype], copy=False)
 
     def misfit(self, sites: int) -> str | None:

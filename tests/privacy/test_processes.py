@@ -87,7 +87,9 @@ def test_a_budget_lasts_across_rounds_jobs_and_a_restart_until_the_site_declines
 
 
 @pytest.mark.parametrize(
-    "factory, cure", [(f"{TASKS}:normed", "GroupNorm"), ("line", "use the built-in loop")]
+    "factory, cure",
+    [(f"{TASKS}:normed", "GroupNorm"), ("line", "use the built-in loop")],
+    ids=["BatchNorm", "own loop"],
 )
 def test_a_task_that_cannot_be_private_is_refused_at_the_start(lab, factory, cure):
     site = lab.start_site("a", factory, privacy={"epsilon": 1.0})

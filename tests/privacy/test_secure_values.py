@@ -66,6 +66,12 @@ def test_precision_holds_when_the_site_that_set_the_scale_drops_out(federate):
     )
 
 
+def test_precision_holds_when_the_heaviest_site_fits_no_range(federate):
+    steps, sizes = random_steps("abc"), {"a": 1, "b": 2, "c": 10**9}
+    steps["c"]["large"][0] = 1e20
+    assert_mean(federate(movers(steps, sizes)).finish(), steps, "ab", sizes)
+
+
 @pytest.mark.parametrize(
     "value, words", [(1e20, "the range of this secure sum"), (np.nan, "NaN"), (np.inf, "infinity")]
 )

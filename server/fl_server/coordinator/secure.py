@@ -31,6 +31,8 @@ from fl_shared.secure.stages import (
 from fl_shared.seeds import seeded_generator
 from fl_shared.settings import Model, parse
 
+MOST_FIGURES = 256
+
 
 def masked_sum(run: Run, kind: Summed, number: int, cohort: list[str]) -> Steps[Gathered]:
     """It gives no answers if too few sites remain. Nothing was unmasked then, in a round."""
@@ -62,7 +64,7 @@ class _Masking:
         self.excused: dict[str, str] = {}
 
     def gather(self, cohort: list[str]) -> Steps[tuple[FixedSum | None, list[Answer]]]:
-        """Each new attempt has fewer sites or, once, a scale that fits their real weights."""
+        """Each new attempt has fewer sites, or a scale that fits their real weights."""
         cohort = self._at_most(cohort)
         scale, is_guess = self._guess_scale(cohort), self.kind == "train"
         while len(cohort) >= self.least:
@@ -73,11 +75,15 @@ class _Masking:
             if len(cohort := sorted(sealed.answers)) < max(group.threshold, self.least):
                 continue
             exchange = yield from self._ask(self.kind, _deliveries(group, sealed, scale))
-            if is_guess and (better := self._better_scale(scale, exchange.in_order)):
-                cohort, scale, is_guess = sorted(exchange.answers), better, False
+            answers = exchange.in_order
+            if is_guess and any(_record(Masked, answer).misfit for answer in answers):
+                cohort, scale, is_guess = sorted(exchange.answers), self._wide_scale(answers), False
                 continue
-            answers = self._usable(exchange.in_order)
-            if len(cohort := [a.site for a in answers]) >= max(group.threshold, self.least):
+            answers = self._usable(answers)
+            cohort = [answer.site for answer in answers]
+            if answers and not scale.suits(fmean(self._weights(answers))):
+                scale = self._wide_scale(answers)
+            elif len(cohort) >= max(group.threshold, self.least):
                 fixed = FixedSum(
                     kind=self.kind,
                     round=self.number,
@@ -123,15 +129,12 @@ class _Masking:
             return Scale()
         return Scale(unit=round(fmean(site.weight for site in known)), narrow=True)
 
-    def _better_scale(self, scale: Scale, answers: list[Answer]) -> Scale | None:
-        if not answers:
-            return None
-        weight = fmean(self._weights(answers))
-        fits = scale.suits(weight) and not any(_record(Masked, a).misfit for a in answers)
-        return None if fits else Scale(unit=round(weight))
+    def _wide_scale(self, answers: list[Answer]) -> Scale:
+        return Scale(unit=round(fmean(self._weights(answers))))
 
     def _weights(self, answers: list[Answer]) -> list[int]:
-        return [self.run.job.aggregate.weight_of(a.contribution.examples) for a in answers]
+        weigh = self.run.job.aggregate.weight_of
+        return [weigh(a.contribution.examples) if self.kind == "train" else 1 for a in answers]
 
     def _usable(self, answers: list[Answer]) -> list[Answer]:
         records = {answer.site: _record(Masked, answer) for answer in answers}
@@ -230,8 +233,10 @@ def check_secure_answer(brief: Brief, exchange: Exchange, answer: Answer) -> Non
             check_table(specs, [])
         case "train":
             check_table(specs, _masked_update(brief, Scale(**payload["scale"])))
-        case "evaluate":
-            check_table(specs, [_masked_sums(spec) for spec in list(specs.values())[:256]])
+        case _ if len(specs) > MOST_FIGURES:
+            raise ProtocolError(f"an evaluation has at most {MOST_FIGURES} figures; report fewer")
+        case _:
+            check_table(specs, map(_masked_sums, specs.values()))
 
 
 def _masked_update(brief: Brief, scale: Scale) -> list[Spec]:
