@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import numpy as np
 import tenacity
+import xxhash
 
 from fl_shared import limits
 from fl_shared.errors import ConfigError, ProtocolError
@@ -97,7 +98,7 @@ class Transport:
 
     def download(self, job: str, file: File, buffer: np.ndarray) -> None:
         """Read a file into place. A broken transfer goes on from where it stopped."""
-        done = 0
+        done, hashing = 0, xxhash.xxh3_128()
         if self._enclosed and len(self._enclosed) == file.size:
             buffer[:] = np.frombuffer(self._enclosed, np.uint8)
             if checksum([buffer.data]) == file.digest:
@@ -110,10 +111,11 @@ class Transport:
                 while done < file.size:
                     if not (count := reply.readinto(buffer[done : done + BLOCK].data)):
                         raise ProtocolError(f"file {file.digest} is shorter than the server said")
+                    hashing.update(buffer[done : done + count].data)  # while it is in the cache
                     done += count
 
         self._persist(attempt)
-        if checksum([buffer.data]) != file.digest:
+        if hashing.hexdigest() != file.digest:
             raise ProtocolError(f"file {file.digest} arrived damaged; check the server's disk")
 
     def upload(self, exchange: str, frame: Frame) -> None:
