@@ -1,7 +1,7 @@
 """Tries a task with no server, for `fl-client check`."""
 
 from collections.abc import Iterator
-from typing import Protocol, runtime_checkable
+from typing import Protocol, SupportsIndex, runtime_checkable
 
 import numpy as np
 from rich.filesize import decimal
@@ -22,10 +22,11 @@ class Placed(Protocol):
         """The device that each tensor of the model and of its last optimizer is really on."""
 
 
-def check_task(task: Task, round: Round | None = None) -> Iterator[str]:
+def check_task(task: Task) -> Iterator[str]:
     """A line for each check that passes. The first that fails raises. The task takes one step."""
     rate = 0.01
-    round = round or Round(epochs=None, steps=1, lr=rate, recipe=Recipe(Sgd(lr=rate)))
+    # A loop of one's own may count either epochs or steps. The built-in ones go by steps.
+    round = Round(epochs=1, steps=1, lr=rate, recipe=Recipe(Sgd(lr=rate)))
     layout = parse(Layout, {"tensors": task.list_tensors()}, "the model", TaskError)
     values = sum(tensor.size for tensor in layout.trainable)
     yield f"model: {task.framework}, {len(layout.tensors)} tensors, {values:,} trainable values"
@@ -44,7 +45,7 @@ def _check_step(task: Task, layout: Layout, round: Round) -> str:
     before = {name: array.copy() for name, array in task.read_tensors(names).to_numpy().items()}
     task.seed_generators(round.seed)
     examples = task.train(round)
-    if not isinstance(examples, int | np.integer) or examples < 1:
+    if not isinstance(examples, SupportsIndex) or int(examples) < 1:
         raise TaskError("train returned no count of rows; return the size of the training set")
     after = task.read_tensors(names).to_numpy()
     for name in names:
@@ -57,7 +58,7 @@ def _check_step(task: Task, layout: Layout, round: Round) -> str:
     changed = sum(not np.array_equal(before[name], after[name]) for name in names)
     if not changed:
         raise TaskError("one step changed no trainable tensor; make the loss depend on the model")
-    return f"step: changed {changed} of {len(names)} trainable tensors; {examples:,} examples"
+    return f"step: changed {changed} of {len(names)} trainable tensors; {int(examples):,} examples"
 
 
 def _check_placement(task: Task) -> str:

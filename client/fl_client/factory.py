@@ -18,14 +18,14 @@ from fl_client.devices import FRAMEWORKS, devices_of, resolve_device
 from fl_client.round import Context
 from fl_client.task import Task
 from fl_client.task_files import import_file, make_importable
-from fl_shared import errors
-from fl_shared.errors import ConfigError, DeviceError, FedlaneError
+from fl_shared.errors import ConfigError, DeviceError, FedlaneError, TaskError
 from fl_shared.settings import unknown
 
 Factory = Callable[..., Any]
 
 _EXTRAS = FRAMEWORKS | {"tensorflow": "tensorflow", "optax": "jax", "sklearn": "sklearn"}
-_LIBRARIES = (Path(__file__).parent, Path(errors.__file__).parent, *map(Path, map(sysconfig.get_path, ("stdlib", "purelib"))))
+_LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib")]
+_PACKAGES = {"fl_client", "fl_shared", "fl_sim"}
 
 
 def load_factory(spec: str, root: Path) -> Factory:
@@ -61,7 +61,15 @@ def build_task(factory: Factory, context: Context, args: Mapping[str, Any], seed
     if task.framework in FRAMEWORKS and task.framework not in frameworks:
         # The factory imported its framework by itself, too late for the seed and the scope.
         task = _call(factory, context, args, seed, [task.framework])
-    return task.to(context.device)
+    try:
+        return task.to(context.device)
+    except Exception as error:
+        if not task.is_out_of_memory(error):
+            raise
+        raise TaskError(
+            f"the model does not fit in the memory of device {context.device};"
+            " free some, or use a larger device"
+        ) from None
 
 
 def describe_error(error: BaseException) -> str:
@@ -72,15 +80,16 @@ def describe_error(error: BaseException) -> str:
         install = f"pip install '.[{_EXTRAS[error.name]}]'"
         return f"{error.name} is not installed; in fedlane's folder, run: {install}"
     cause = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
-    own = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename[0] != "<"
-        and not any(map(Path(frame.filename).is_relative_to, _LIBRARIES))
-    ]
+    own = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     cure = "; install it, or correct the name" if isinstance(error, ModuleNotFoundError) else ""
     return cause + place + cure
+
+
+def _is_users(filename: str) -> bool:
+    path = Path(filename)
+    is_library = any(map(path.is_relative_to, _LIBRARIES)) or _PACKAGES & set(path.parts)
+    return not (is_library or filename.startswith("<"))
 
 
 def _frameworks_in_use() -> list[str]:

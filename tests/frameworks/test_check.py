@@ -53,6 +53,16 @@ def test_a_task_with_no_backward_pass_is_checked_without_it():
         check_gradients(Adding(1, 5))
 
 
+@pytest.mark.parametrize("unit", ["epochs", "steps"])
+def test_a_loop_of_ones_own_may_count_either_unit(unit):
+    class Counting(Adding):
+        def train(self, round):
+            self.weights["w"] += getattr(round, unit)
+            return np.array(5)
+
+    assert "step: changed 1 of 1 trainable tensors; 5 examples" in check_task(Counting(1, 5))
+
+
 @pytest.mark.parametrize(
     "amount, examples, fault",
     [(np.nan, 5, "NaN"), (0, 5, "changed no"), (1, None, "size of the training set")],

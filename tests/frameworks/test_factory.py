@@ -7,9 +7,9 @@ import textwrap
 import numpy as np
 import pytest
 
-from fl_client import Context
+from fl_client import ArrayTask, Context
 from fl_client.factory import build_task, load_factory
-from fl_shared.errors import ConfigError, DeviceError
+from fl_shared.errors import ConfigError, DeviceError, TaskError
 from tests.frameworks.kit import assert_close, assert_placed, rows, weights_of
 
 ARRAYS = """
@@ -97,6 +97,15 @@ def test_a_factory_that_uses_the_device_gets_a_real_one_or_the_reason():
     assert build_task(factory, Context("a", "auto"), {}, 0).device != "auto"
     with pytest.raises(DeviceError, match="torch cannot use cuda:99"):
         build_task(factory, Context("a", "cuda:99"), {}, 0)
+
+
+def test_a_model_too_large_for_its_device_gets_the_cure():
+    class Large(ArrayTask):
+        def to(self, device):
+            raise MemoryError
+
+    with pytest.raises(TaskError, match="does not fit in the memory of device cuda:1"):
+        build_task(lambda context: Large({}), Context("a", "cuda:1"), {}, 0)
 
 
 def test_a_late_import_is_seeded_and_spawned_workers_find_the_data_set(tmp_path):

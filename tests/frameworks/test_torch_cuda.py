@@ -18,7 +18,7 @@ torch = pytest.importorskip("torch")
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from fl_client import TorchTask
 from fl_client.frameworks.torch import batches, devices
@@ -71,6 +71,26 @@ def test_each_copy_starts_a_batch_ahead_and_is_awaited_before_use(monkeypatch):
         assert number == 3 or ("copy", number + 1) in done["side"] - done["main"]
         done["main"].add(("use", number))
     assert ("use", 3) in done["main"]
+
+
+def test_a_loader_is_first_opened_with_the_tasks_card_current(monkeypatch):
+    current, opened = [], []
+
+    @contextmanager
+    def scope(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    class Loader(DataLoader):
+        def __iter__(self):
+            opened.append(bool(current))
+            return super().__iter__()
+
+    monkeypatch.setattr(devices, "scope", scope)
+    loader = Loader(TensorDataset(torch.ones(2, 1), torch.ones(2)))
+    TorchTask(nn.Linear(1, 1), "mse", loader, loader).check_recipe(make_round().recipe)
+    assert opened == [True]
 
 
 class HostReads(TorchDispatchMode):

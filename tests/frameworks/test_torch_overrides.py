@@ -161,6 +161,19 @@ def test_a_loop_of_ones_own_gets_the_jobs_transforms(torch_device, with_closure)
     assert "gradients: not checked" in " ".join(check_task(task))
 
 
+def test_a_subclass_may_set_the_attributes_itself(torch_device):
+    class Bare(TorchTask):
+        def __init__(self):
+            self.model, self.loss = linear(None).model, nn.CrossEntropyLoss()
+            self.train_data = dataset(rows(21))
+
+    task, plain = Bare().to(torch_device), linear(rows(21), rows(21))
+    assert not task.can_evaluate()
+    assert_close(train(task, make_round()), train(plain, make_round()))
+    task.val_data = task.train_data
+    assert figures(task, "auc") == pytest.approx(figures(plain, "auc"), abs=1e-3)
+
+
 def test_sparse_and_missing_gradients_train():
     model = nn.Sequential(nn.Embedding(5, 3, sparse=True))
     model.spare = nn.Parameter(torch.ones(2))

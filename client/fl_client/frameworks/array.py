@@ -1,6 +1,8 @@
 """A task that needs no framework."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,6 +19,8 @@ class ArrayTask(Task):
     framework = "numpy"
 
     def __init__(self, weights: dict[str, np.ndarray]) -> None:
+        if not isinstance(weights, Mapping):
+            raise TaskError(f'weights is a {type(weights).__name__}; give a dict, as {{"w": w}}')
         self.weights = {name: np.asarray(array) for name, array in weights.items()}
 
     def train(self, round: Round) -> int:
@@ -27,24 +31,22 @@ class ArrayTask(Task):
         return [Tensor(**dict(s), role="trainable" if s.is_float else "buffer") for s in specs]
 
     def read_tensors(self, names: Iterable[str]) -> Vector:
-        return Vector({name: np.asarray(self.weights[name]) for name in names})
+        try:
+            return Vector({name: np.asarray(self.weights[name]) for name in names})
+        except KeyError as error:
+            raise TaskError(f"self.weights has lost {error}; keep every name in it") from None
 
     def write_tensors(self, arrays: Arrays) -> None:
-        written: set[int] = set()
+        # Writing in place spares fresh pages. But a dict or an array that the user put here may
+        # also be their data, or the start of the next job, so only our own arrays are reused.
+        self.weights = dict(self.weights)
         for name, array in arrays.items():
-            held = self.weights.get(name)
-            # Writing in place spares fresh pages, but only an array of our own can take it.
-            if _can_hold(held, array) and id(held) not in written:
-                np.copyto(self.weights[name], array)
-                written.add(id(held))
+            own = self._own_arrays.get(name)
+            if own is not None and own is self.weights.get(name):
+                np.copyto(own, array)
             else:
-                self.weights[name] = array.copy()
+                self.weights[name] = self._own_arrays[name] = array.copy()
 
-
-def _can_hold(held: object, array: np.ndarray) -> bool:
-    return (
-        isinstance(held, np.ndarray)
-        and (held.dtype, held.shape) == (array.dtype, array.shape)
-        and held.flags.writeable
-        and held.flags.owndata
-    )
+    @cached_property
+    def _own_arrays(self) -> WeakValueDictionary[str, np.ndarray]:
+        return WeakValueDictionary()

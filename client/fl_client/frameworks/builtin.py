@@ -1,4 +1,4 @@
-"""What KerasTask and JaxTask have in common."""
+"""What TorchTask, KerasTask and JaxTask have in common."""
 
 import logging
 import math
@@ -26,8 +26,8 @@ class BuiltInTask(Task):
     """A model with a loss and data, for which fedlane supplies the loops."""
 
     model: Any
-    train_data: Any
-    val_data: Any
+    train_data: Any = None
+    val_data: Any = None
     outputs: Outputs | None
     _adapter: ClassVar[type]
     """The class whose methods are the built-in ones."""

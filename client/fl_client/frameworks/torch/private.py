@@ -127,7 +127,10 @@ class PrivateLoop:
 
     @property
     def _tolerance(self) -> float:
-        return max(1e-3, *(4 * torch.finfo(parameter.dtype).eps for parameter in self.parameters))
+        dtypes = {parameter.dtype for parameter in self.parameters}
+        if self.device.type == "cuda":  # cuDNN computes float32 layers with float16's digits.
+            dtypes.add(torch.float16)
+        return max(1e-3, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
 
     def _alone(self, rows: np.ndarray) -> Gradients:
         found = torch.autograd.grad(self._loss(rows), self.parameters, materialize_grads=True)

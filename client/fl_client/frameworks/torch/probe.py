@@ -72,9 +72,7 @@ def _probe(
         found = torch.autograd.grad(
             value := function(), [*variables.values()], materialize_grads=True
         )
-    if (
-        value.dtype != torch.float64
-    ):  # Some losses narrow their inputs, and so the check's precision.
+    if value.dtype != torch.float64:  # Some losses narrow their inputs, and so the precision.
         point = {name: array.astype(np.float32) for name, array in point.items()}
     gradients = {n: g.to_dense().cpu().numpy() for n, g in zip(variables, found, strict=True)}
 

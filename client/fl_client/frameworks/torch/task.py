@@ -1,6 +1,7 @@
 """A task for any torch module."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -37,6 +38,10 @@ class TorchTask(BuiltInTask):
     """
 
     framework = "torch"
+    # A subclass may set its attributes itself, and never call this __init__.
+    loss: losses.Criterion | None = None
+    export_frozen = True
+    _optimizer: torch.optim.Optimizer | None = None
 
     def __init__(
         self,
@@ -53,9 +58,14 @@ class TorchTask(BuiltInTask):
         self.model = model
         self.loss = losses.make_loss(loss)
         self.train_data, self.val_data = train_data, val_data
-        self.outputs = check_outputs(outputs) or losses.outputs_of(self.loss)
         self.export_frozen = export_frozen
-        self._optimizer: torch.optim.Optimizer | None = None
+        if outputs is not None:
+            self.outputs = check_outputs(outputs)
+
+    @cached_property
+    def outputs(self) -> Outputs | None:  # type: ignore[override]
+        """What the loss takes the model's outputs to be, unless the task was told."""
+        return losses.outputs_of(self.loss)
 
     def forward(self, batch: Any) -> tuple[Any, Any]:
         """The outputs and targets of a batch that is on the device."""
@@ -131,6 +141,10 @@ class TorchTask(BuiltInTask):
         self.model.train()
         self.model.zero_grad()
         self._optimizer = None
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        with devices.scope(self.device):  # A loader that pins memory opens the current card.
+            super().check_recipe(recipe)
 
     def count_private_examples(self) -> int:
         if self.overrides("train"):
