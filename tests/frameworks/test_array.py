@@ -43,6 +43,21 @@ def test_arrays_of_any_kind_may_start_several_jobs():
             np.testing.assert_array_equal(weights[name], first + 3, strict=True)
 
 
+def test_a_short_name_for_a_weight_stays_live():
+    class Short(ArrayTask):
+        def __init__(self):
+            super().__init__({"w": np.zeros(1), "b": np.zeros(1)})
+            self.w, self.all = self.weights["w"], self.weights
+
+        def train(self, round):
+            self.w += 1
+            self.all["b"] = self.all["b"] + 2
+            return 1
+
+    weights = run(lambda context: Short()).weights
+    assert [*weights["w"], *weights["b"]] == [3, 6]
+
+
 def test_weights_of_the_wrong_form_get_the_cure():
     class Renaming(ArrayTask):
         def train(self, round):

@@ -10,7 +10,7 @@ from fl_client.tables.cells import Cells
 from fl_client.tables.files import read_sheet
 from fl_client.tables.settings import FileFormat
 from fl_shared.errors import ConfigError, DataError, TaskError
-from tests.tables.kit import examples_of, make_job, patients, source_of
+from tests.tables.kit import examples_of, make_job, patients, run_survey, source_of
 
 CLEAN = patients()
 
@@ -203,3 +203,12 @@ def test_no_row_is_left_out_in_silence(tmp_path, caplog):
 def test_a_wrong_config_fails_at_once(tmp_path, keys, message):
     with pytest.raises(ConfigError, match=message):
         source_of(write(tmp_path, csv()), **keys)
+
+
+def test_a_category_in_quotes_after_a_space_is_the_plain_one(tmp_path):
+    clean, spaced, job = tmp_path / "clean.csv", tmp_path / "spaced.csv", make_job()
+    text = patients().to_csv(index=False)
+    clean.write_text(text, "utf-8", newline="")
+    spaced.write_text(text.replace(",north", ', "north"'), "utf-8", newline="")
+    plan, _ = run_survey(job, {"a": source_of(clean)})
+    assert examples_of(source_of(spaced), job, plan) == examples_of(source_of(clean), job, plan)

@@ -17,11 +17,13 @@ class ArrayTask(Task):
     """Named NumPy arrays. A subclass's `train` changes or replaces those in `self.weights`."""
 
     framework = "numpy"
+    _own_dict: dict[str, np.ndarray] | None = None
 
     def __init__(self, weights: dict[str, np.ndarray]) -> None:
         if not isinstance(weights, Mapping):
             raise TaskError(f'weights is a {type(weights).__name__}; give a dict, as {{"w": w}}')
-        self.weights = {name: np.asarray(array) for name, array in weights.items()}
+        self.weights: dict[str, np.ndarray] = {}
+        self.write_tensors({name: np.asarray(array) for name, array in weights.items()})
 
     def train(self, round: Round) -> int:
         raise TaskError("an ArrayTask has no built-in loop; subclass it and write train(round)")
@@ -38,8 +40,9 @@ class ArrayTask(Task):
 
     def write_tensors(self, arrays: Arrays) -> None:
         # Writing in place spares fresh pages. But a dict or an array that the user put here may
-        # also be their data, or the start of the next job, so only our own arrays are reused.
-        self.weights = dict(self.weights)
+        # also be their data, or the start of the next job, so only our own are reused.
+        if self.weights is not self._own_dict:
+            self.weights = self._own_dict = dict(self.weights)
         for name, array in arrays.items():
             own = self._own_arrays.get(name)
             if own is not None and own is self.weights.get(name):

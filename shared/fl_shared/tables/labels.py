@@ -26,7 +26,8 @@ def tidy(text: str) -> str:
 
 def label_of(value: object, decimal: str = ".") -> str:
     """A value as a category, so that `1`, `1.0` and `01` are one. Compare it casefolded."""
-    text = tidy(str(value))
+    # A CSV reader leaves the quotes on a cell that follows a space.
+    text = re.sub(r'^" ?([^"]*?) ?"$', r"\1", tidy(str(value)))
     signed = text.replace("\u2212", "-")
     for mark in (decimal, *NUMBERS):
         if re.fullmatch(NUMBERS[mark], signed):
