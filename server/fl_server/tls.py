@@ -64,6 +64,20 @@ def _host_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host.encode("idna").decode())
 
 
+def _key_usage(signs_others: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=signs_others,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+
+
 def _issue(path: Path, name: str, issuer: bytes | None, extensions: list[Any], days: int) -> None:
     """Write a new key with its certificate, which is self-signed if there is no issuer."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
@@ -83,7 +97,7 @@ def _issue(path: Path, name: str, issuer: bytes | None, extensions: list[Any], d
         .add_extension(
             x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False
         )
-        .add_extension(x509.KeyUsage(True, *[False] * 4, signs_others, *[False] * 3), True)
+        .add_extension(_key_usage(signs_others), True)
     )
     for extension in extensions:
         builder = builder.add_extension(extension, critical=signs_others)

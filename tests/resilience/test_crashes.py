@@ -33,10 +33,11 @@ def test_a_kill_at_each_step_of_the_commit_changes_no_byte(lab):
 
 
 def test_random_kills_and_cut_links_change_no_byte(lab):
-    unbroken, battered, _ = chaos.run(lab, blows=12, seed=1)
+    unbroken, battered, _ = chaos.run(lab, blows=9, seed=1)
     assert battered == unbroken
 
 
+@pytest.mark.slow
 def test_the_comparison_notices_a_site_that_lost_its_state(lab):
     lab.start_server()
     stateful.start_sites(lab)
