@@ -18,7 +18,6 @@ from fl_shared.messages import Brief, Kind
 from fl_shared.metrics import build_metrics
 from fl_shared.tensorfile import ArrayFile
 
-MOST_FIGURES = 256
 LARGEST = {"float32": 1e18, "float64": 1e150}
 """Magnitudes whose squares and sums still fit the dtype."""
 
@@ -79,8 +78,8 @@ def _check_update(brief: Brief, answer: Answer) -> None:
 
 
 def _check_sums(brief: Brief, arrays: ArrayFile) -> None:
-    if len(arrays) > MOST_FIGURES or any(s.dtype != "float64" for s in arrays.specs.values()):
-        raise ProtocolError(f"an evaluation is at most {MOST_FIGURES} arrays of float64 sums")
+    if len(arrays) > limits.FIGURES or any(s.dtype != "float64" for s in arrays.specs.values()):
+        raise ProtocolError(f"an evaluation is at most {limits.FIGURES} arrays of float64 sums")
     built_in = build_metrics(brief.job.evaluate.metrics)
     for name, spec in arrays.specs.items():
         peak_of(arrays, name)

@@ -31,8 +31,6 @@ from fl_shared.secure.stages import (
 from fl_shared.seeds import seeded_generator
 from fl_shared.settings import Model, parse
 
-MOST_FIGURES = 256
-
 
 def masked_sum(run: Run, kind: Summed, number: int, cohort: list[str]) -> Steps[Gathered]:
     """It gives no answers if too few sites remain. Nothing was unmasked then, in a round."""
@@ -233,8 +231,8 @@ def check_secure_answer(brief: Brief, exchange: Exchange, answer: Answer) -> Non
             check_table(specs, [])
         case "train":
             check_table(specs, _masked_update(brief, Scale(**payload["scale"])))
-        case _ if len(specs) > MOST_FIGURES:
-            raise ProtocolError(f"an evaluation has at most {MOST_FIGURES} figures; report fewer")
+        case _ if len(specs) > limits.FIGURES:
+            raise ProtocolError(f"an evaluation has at most {limits.FIGURES} figures; report fewer")
         case _:
             check_table(specs, map(_masked_sums, specs.values()))
 
