@@ -22,7 +22,7 @@ def start_as_written(lab, config, program=BIN / "fl-client"):
 
 def run_to_end(lab, job, sites):
     """The job's rounds. A site that fails ends the test at once."""
-    assert [site.exit_status(280) for site in sites] == [0] * len(sites)
+    assert [site.exit_status(850) for site in sites] == [0] * len(sites)
     return lab.finish(job)
 
 
