@@ -6,7 +6,7 @@ from fl_client.devices import available_devices, default_device
 from fl_client.frameworks.array import ArrayTask
 from fl_client.gradcheck import check_gradients
 from fl_client.round import Context, Round
-from fl_shared.errors import FedlaneError, require
+from fl_shared.errors import ConfigError, FedlaneError, require
 from fl_shared.metrics import Mean
 
 if TYPE_CHECKING:
@@ -42,4 +42,16 @@ def __getattr__(name: str) -> Any:
     if name not in _ADAPTERS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, extra = _ADAPTERS[name]
-    return getattr(require(f"fl_client.frameworks.{module}", extra), name)
+    try:
+        return getattr(require(f"fl_client.frameworks.{module}", extra), name)
+    except ConfigError as error:
+        return _unavailable(name, str(error))
+
+
+def _unavailable(name: str, reason: str) -> type:
+    """A file may import every kind of task. Only the one that a site builds needs its framework."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ConfigError(reason)
+
+    return type(name, (), {"__new__": refuse})

@@ -1,19 +1,20 @@
 """What a contribution must be before anything is computed from it."""
 
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 
-from fl_server.aggregation.bundles import bundled_file, find_bundles
 from fl_server.coordinator.exchange import Answer, Exchange
 from fl_server.coordinator.secure import check_secure_answer, largest_secure_answer
 from fl_server.coordinator.tables import check_record
 from fl_shared import limits
 from fl_shared.codecs import PLAIN
-from fl_shared.contents import check_table, required_arrays
+from fl_shared.contents import check_table
 from fl_shared.errors import ProtocolError
 from fl_shared.frames import read_frame
-from fl_shared.layout import DTYPES
+from fl_shared.layout import DTYPES, Spec
 from fl_shared.messages import Brief, Kind
 from fl_shared.metrics import build_metrics
 from fl_shared.tensorfile import ArrayFile
@@ -27,7 +28,7 @@ def largest_answer(brief: Brief, kind: Kind) -> int:
     if _is_masked(brief, kind):
         return largest_secure_answer(brief, kind)
     if kind == "train" and brief.layout:
-        arrays = [*required_arrays(brief.job, brief.layout), *brief.layout.buffers]
+        arrays = [*brief.required_arrays, *brief.layout.buffers]
         return sum(spec.nbytes for spec in arrays)
     return {"layout": limits.MODEL_BYTES, "evaluate": limits.SUMS_BYTES}.get(kind, 0)
 
@@ -63,7 +64,7 @@ def _check_examples(brief: Brief, examples: int) -> None:
 def _check_update(brief: Brief, answer: Answer) -> None:
     job, layout, arrays = brief.job, brief.layout, answer.arrays
     assert layout
-    check_table(arrays.specs, required := required_arrays(job, layout), layout.buffers)
+    check_table(arrays.specs, required := brief.required_arrays, layout.buffers)
     if any(name != spec.name for name, spec in zip(arrays, required, strict=False)):
         raise ProtocolError("the tensors are not in the layout's order, with buffers last")
     if job.privacy and (changed := [t.name for t in layout.buffers if t.name in arrays]):
@@ -97,7 +98,12 @@ def _check_model(brief: Brief, answer: Answer) -> None:
 
 
 def _peak_of_all(arrays: ArrayFile) -> float:
-    few = bundled_file(arrays, find_bundles(arrays.specs.values(), lambda _: True))
+    """Neighbours of one dtype are read as one array."""
+    runs = [
+        Spec(name=str(index), dtype=dtype, shape=(sum(spec.size for spec in specs),))
+        for index, (dtype, specs) in enumerate(groupby(arrays.specs.values(), attrgetter("dtype")))
+    ]
+    few = ArrayFile(arrays.path, runs, arrays.start)
     try:
         return max((peak_of(few, name) for name in few), default=0)
     except ProtocolError:

@@ -56,6 +56,10 @@ class Service:
 
     def start(self) -> None:
         self.is_running = True
+        for run in self.coordinator.runs.values():
+            if self.store.spool_folder(run.id).exists():  # a crash may have left files behind
+                with suppress(StorageError):
+                    self.clerk.tidy(run, run.progress)
         self._spawn(self._tick())
         self.settle()
 

@@ -1,11 +1,13 @@
 """The messages between a site and the server. `docs/protocol.md` describes their order."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgpack
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_serializer
 
 from fl_shared import limits
+from fl_shared.contents import required_arrays
 from fl_shared.errors import ProtocolError
 from fl_shared.job import Job, Whole
 from fl_shared.layout import Layout, Spec
@@ -89,6 +91,12 @@ class Brief(Message):
     """What the sites of a table job agreed on."""
     resident: File | None = None
     """The frozen and personal tensors, where they come from the job's `init`."""
+
+    @cached_property
+    def required_arrays(self) -> list[Spec]:
+        """Those of every update. Ask only once there is a layout."""
+        assert self.layout
+        return required_arrays(self.job, self.layout)
 
     @field_serializer("job")
     def _as_written(self, job: Job) -> dict[str, Any]:

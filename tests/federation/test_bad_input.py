@@ -67,7 +67,12 @@ def test_the_servers_start(lab):
     [
         ("def f(context):\n    raise OSError('no disk')", [], ["no disk", "line 2"]),
         ("def g(context): ...", [], ["unknown function 'f'"]),
-        ("import sys\nsys.modules['jax'] = None\nfrom fl_client import JaxTask", [], ["[jax]"]),
+        (
+            "import sys\nsys.modules['jax'] = None\nfrom fl_client import JaxTask\n"
+            "def f(context): return JaxTask()",
+            [],
+            ["[jax]"],
+        ),
         ("", ["--device", "cuda:x"], ["cuda:N"]),
         (
             "from tests.federation.models import torch_site as f",

@@ -1,40 +1,40 @@
-"""Neighbouring small tensors, treated as one flat array.
+"""Neighbouring small trainable tensors, treated as one flat array.
 
 Each read and each NumPy call has a fixed cost, which is all there is to a tensor of 1 kB.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from collections.abc import Iterable
 
-from fl_shared.layout import ASpec
+from fl_shared.layout import ASpec, Tensor
 from fl_shared.tensorfile import ArrayFile
 
 BUNDLE_ELEMENTS = 1 << 18
 
-Bundle = tuple[str, ...]
 
+class Bundles:
+    """Each goes by the name of its first tensor."""
 
-def find_bundles(specs: Iterable[ASpec], joins: Callable[[ASpec], bool]) -> list[Bundle]:
-    bundles: list[list[str]] = []
-    for (_, may_join), neighbours in groupby(specs, lambda spec: (spec.dtype, joins(spec))):
-        room = 0
-        for spec in neighbours if may_join else ():
-            if spec.size >= room:
-                bundles.append([])
-                room = BUNDLE_ELEMENTS
-            bundles[-1].append(spec.name)
-            room -= spec.size
-    return [tuple(bundle) for bundle in bundles if len(bundle) > 1]
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._sizes: dict[str, int] = {}
+        self._joined: set[str] = set()
+        first: Tensor | None = None
+        for tensor in tensors:
+            size = self._sizes.get(first.name, first.size) + tensor.size if first else 0
+            if tensor.role != "trainable":
+                first = None
+            elif first and first.dtype == tensor.dtype and size <= BUNDLE_ELEMENTS:
+                self._sizes[first.name] = size
+                self._joined.add(tensor.name)
+            else:
+                first = tensor
 
+    def of(self, specs: Iterable[ASpec]) -> list[ASpec]:
+        sizes = self._sizes
+        return [
+            spec.model_copy(update={"shape": (sizes[spec.name],)}) if spec.name in sizes else spec
+            for spec in specs
+            if spec.name not in self._joined
+        ]
 
-def bundled(specs: Iterable[ASpec], bundles: Sequence[Bundle]) -> list[ASpec]:
-    """The specs, with each bundle as one, under the name of its first."""
-    by_name = {spec.name: spec for spec in specs}
-    for first, *rest in bundles:
-        size = by_name[first].size + sum(by_name.pop(name).size for name in rest)
-        by_name[first] = by_name[first].model_copy(update={"shape": (size,)})
-    return list(by_name.values())
-
-
-def bundled_file(arrays: ArrayFile, bundles: Sequence[Bundle]) -> ArrayFile:
-    return ArrayFile(arrays.path, bundled(arrays.specs.values(), bundles), arrays.start)
+    def of_file(self, arrays: ArrayFile) -> ArrayFile:
+        return ArrayFile(arrays.path, self.of(arrays.specs.values()), arrays.start)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from fl_server.aggregation.algorithm import Algorithm
-from fl_server.aggregation.bundles import bundled, bundled_file, find_bundles
+from fl_server.aggregation.bundles import Bundles
 from fl_server.aggregation.rules import Combiner, weighted_mean
 from fl_server.aggregation.unmasking import unmasked_mean
 from fl_server.aggregation.updates import Decoded, Update
@@ -82,9 +82,9 @@ class Combination:
         return version
 
     def _bundle(self) -> None:
-        bundles = find_bundles(self.tensors, lambda tensor: tensor.role == "trainable")
-        self.tensors, self.base = bundled(self.tensors, bundles), bundled_file(self.base, bundles)
-        self.frames = {site: bundled_file(frame, bundles) for site, frame in self.frames.items()}
+        bundles = Bundles(self.tensors)
+        self.tensors, self.base = bundles.of(self.tensors), bundles.of_file(self.base)
+        self.frames = {site: bundles.of_file(frame) for site, frame in self.frames.items()}
 
     @cached_property
     def _moving(self) -> dict[str, Tensor]:

@@ -122,6 +122,7 @@ def commit(
         cohort=None,
         masked=None,
         counted=old.counted | counted,
+        evaluated=old.evaluated if run.has_evaluators() else record.round,
         bytes_up=old.bytes_up + record.bytes_up,
         bytes_down=old.bytes_down + record.bytes_down,
         seconds=old.seconds + record.seconds,

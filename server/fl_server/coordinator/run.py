@@ -51,6 +51,10 @@ class Run:
         names = (site.name for site in online if self.admits(site.name, site.task))
         return sorted(name for name in names if name not in self.unfit)
 
+    def has_evaluators(self) -> bool:
+        sites = self.roster.sites.values()
+        return any(site.evaluates and self.admits(site.name, site.task) for site in sites)
+
     def assignment(self, name: str) -> Assignment | None:
         if (exchange := self.seats.get(name)) is None:
             return None

@@ -35,6 +35,9 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
+        if not (self.cycle.body or self.cycle.response_complete):
+            # As bytes it reaches the route as it is, where a bytearray would be copied twice.
+            self.cycle.body, body = body, b""  # type: ignore[assignment]
         super().on_body(body)
 
     def on_message_complete(self) -> None:
