@@ -110,18 +110,15 @@ def main():
     parser.add_argument("mnist", help="mnist.npz, as Keras lays it out")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--only", nargs="+", help="the rows to measure; default: all")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     args = parser.parse_args()
     torch.set_num_threads(1)
     for table in args.tables:
         measure, rows = TABLES[table]
-        print(f"{table}: the mean over seeds {args.seeds}, then the least and the most")
+        print(f"{table}, as the mean over seeds {args.seeds}:")
         for name in filter(lambda name: name in (args.only or rows), rows):
             runs = [measure(partial(run, args.mnist, seed), name) for seed in args.seeds]
-            columns = {title: [figures[title] for figures in runs] for title in runs[0]}
-            cells = (
-                f"{t} {np.mean(v):.1f} ({min(v):.1f}-{max(v):.1f})" for t, v in columns.items()
-            )
+            cells = (f"{title}: {np.mean([r[title] for r in runs]):.1f}" for title in runs[0])
             print(f"  {name:15}", ";  ".join(cells), flush=True)
 
 

@@ -50,7 +50,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("mnist", help="mnist.npz, as Keras lays it out")
     parser.add_argument("--cases", nargs="+", default=["100x10", "100x100", "1000x100"])
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     torch.set_num_threads(1)
     print("clients  a round  rows each  plain s  simulated s  ratio  start s")

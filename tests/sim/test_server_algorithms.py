@@ -233,7 +233,7 @@ BUFFER, SCAFFOLD = {"buffer": {"size": 2}}, {"train": {"scaffold": True}}
         ({"train": {"scaffold": True, "gradient_transforms": ["momentum"]}}, "plain steps"),
         ({"aggregate": {"transforms": ["fedprox"]}}, "move it to gradient_transforms"),
         ({"aggregate": {"rule": {"name": "krum", "faulty": 1}}}, "needs 5 updates a round, not 2"),
-        ({"aggregate": {"buffer": {"size": 3}}}, "a buffer of 3 needs as many sites"),
+        ({"aggregate": {"buffer": {"size": 6}}, "cohort": {"names": [*"abcde"]}}, "a buffer of 6"),
         ({"aggregate": {"rule": "medain"}}, "did you mean 'median'"),
         ({"aggregate": {"transforms": ["adma"]}}, "did you mean 'adam'"),
         ({"options": {"rule": lambda updates, scale: {}}}, "missing a required argument: 'scale'"),

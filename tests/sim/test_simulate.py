@@ -229,6 +229,7 @@ def not_finite(context):
         ({"train": {"scaffold": True}}, "own loop skips them"),
         ({"options": {"rule": lambda updates: [][0]}}, "job job failed: IndexError"),
         ({"options": {"rule": lambda updates: {}}}, "the rule gave no array"),
+        ({"aggregate": {"buffer": {"size": 6}}}, "waits for 1 more of 6 updates"),
         ({"options": {"dropout": 1}}, "always drops out"),
         ({"options": {"dropout": 0.9}, "cohort": {"min": 5}}, "it dropped out.*lower min"),
         ({"options": {"speeds": 0.01}, "cohort": {"timeout": 5}}, "too slow for the timeout"),

@@ -101,8 +101,8 @@ def _conflicts(job: Job, rule: Rule) -> Iterator[str]:
     if updates < rule.least_updates:
         key = "the buffer's size" if settings.buffer else "min and per_round"
         yield f"{other_rule} needs {rule.least_updates} updates a round, not {updates}; raise {key}"
-    if settings.buffer and updates > clients.to_start:
-        yield f"a buffer of {updates} needs as many sites; raise min, or lower the buffer's size"
+    if settings.buffer and clients.names is not None and updates > len(set(clients.names)):
+        yield f"a buffer of {updates} needs as many sites; add names, or lower the buffer's size"
     if job.privacy and not clients.wait_for:
         yield (
             "[privacy] divides the sum by sample_rate * wait_for;"
