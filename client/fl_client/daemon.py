@@ -30,7 +30,7 @@ from fl_shared.errors import (
 from fl_shared.export import MODEL_FILE, write_plan_beside
 from fl_shared.files import claim_folder, file_name_for, is_claimed, write_file
 from fl_shared.frames import Frame
-from fl_shared.link import Refused
+from fl_shared.link import Refused, Unreachable
 from fl_shared.messages import Assignment, Brief, Ending, Join
 from fl_shared.metrics import to_figures
 from fl_shared.plugins import load_plugins
@@ -83,6 +83,9 @@ class Daemon:
             )
             threading.Thread(target=self._beat, args=(stopped,), daemon=True).start()
             return self._work()
+        except Unreachable:
+            assert self.transport.last_word
+            return self.transport.last_word
         except KeyboardInterrupt:
             if self._shut_out:
                 raise self._shut_out from None
@@ -226,7 +229,8 @@ class Daemon:
                 if self._unapproved and decision_on(self.memory, self._unapproved) == "approved":
                     self.transport.renew(self.transport.welcome)  # the server then asks anew
                     self._unapproved = None
-                self.transport.heartbeat()
+                ending = self.transport.heartbeat()
+                self.transport.last_word = ending if self.once else None
             except Refused as refusal:
                 if refusal.status in SHUT_OUT and not stopped.is_set():
                     self._shut_out = refusal

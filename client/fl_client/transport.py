@@ -23,6 +23,7 @@ from fl_shared.messages import (
     SITE_HEADER,
     Brief,
     Briefs,
+    Ending,
     Excuse,
     File,
     Join,
@@ -46,6 +47,8 @@ class Transport:
     def __init__(self, link: Link, name: str, introduce: Callable[[], Join]) -> None:
         self.link, self.name, self.introduce = link, name, introduce
         self.welcome: Welcome | None = None
+        self.last_word: Ending | None = None
+        """Once it is set, no request is repeated: the server may have gone for good."""
         self._joining = threading.Lock()
         self._join_was_cut = False
         self._range = self._ceiling = LARGEST_RANGE
@@ -75,7 +78,7 @@ class Transport:
             try:
                 return unpack(Work, self._call("POST", "/poll", poll))
             except Unreachable:
-                if time.monotonic() - started < 1:
+                if not 1 < time.monotonic() - started < limits.IDLE_SECONDS / 2:
                     raise
                 return Work(job=poll.following)  # a proxy cut the idle link
 
@@ -87,9 +90,9 @@ class Transport:
     def excuse(self, exchange: str, excuse: Excuse) -> None:
         self._persist(lambda: self._call("POST", f"/exchanges/{exchange}/excuse", excuse))
 
-    def heartbeat(self) -> None:
-        with suppress(Unreachable):
-            self._in_session(lambda: self._call("POST", "/heartbeat", self.introduce(), timeout=5))
+    def heartbeat(self) -> Ending | None:
+        beat = partial(self._call, "POST", "/heartbeat", self.introduce(), timeout=5)
+        return unpack(Work, self._in_session(beat)).ending
 
     def leave(self) -> None:
         if self.welcome:
@@ -157,7 +160,9 @@ class Transport:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(passing),
             wait=tenacity.wait_random_exponential(multiplier=0.1, max=4),
+            stop=lambda _: self.last_word is not None,
             before_sleep=complain,
+            reraise=True,
         )
         return retrying(self._in_session, attempt)
 

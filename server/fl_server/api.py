@@ -36,14 +36,14 @@ class Federation:
         ca_file: AnyPath | None = None,
         *,
         allow_insecure: bool = False,
-        _fingerprint: str | None = None,
+        **_link: Any,
     ) -> None:
         self._link = Link(
             url,
             read_token(Path(token_file)) if token_file else None,
             ca_file=Path(ca_file) if ca_file else None,
             allow_insecure=allow_insecure,
-            fingerprint=_fingerprint,
+            **_link,
         )
 
     @classmethod
@@ -54,8 +54,15 @@ class Federation:
             address = json.loads((folder / ADDRESS_FILE).read_bytes())
         except (OSError, ValueError):
             raise ConfigError(f"no server has run on {folder}; check the path") from None
-        token_file, fingerprint = folder / ADMIN_TOKEN_FILE, address.get("fingerprint")
-        return cls(address["url"], token_file, allow_insecure=True, _fingerprint=fingerprint)
+        # The operator's own certificate need not name this address, so it is known by its hash.
+        return cls(
+            address["url"],
+            folder / ADMIN_TOKEN_FILE,
+            folder / address["ca"] if "ca" in address else None,
+            allow_insecure=True,
+            fingerprint=address.get("fingerprint"),
+            proxy="",
+        )
 
     def submit(self, job: JobSource, name: str | None = None) -> dict[str, Any]:
         """Add a job, from a TOML file or a dict. Submitting the same one again is harmless."""

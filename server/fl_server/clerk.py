@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -76,8 +77,8 @@ class Clerk:
         match action:
             case Save():
                 self.store.save(run.id, action, _must_be_durable(run.job, action))
-                if action.visits and run.progress.version:
-                    self.store.shelf(run.id).let_go(run.progress.version.model)
+                if action.visits:
+                    self._clear_round(run, action)
                 if action.round or action.progress.ended:
                     self.tidy(run, action.progress)
             case Inspect(updates):
@@ -115,6 +116,14 @@ class Clerk:
         if keep or any(extras) or progress.ended:
             files = [*self.store.versions(run.id).values(), *extras, progress.resident]
             self.store.shelf(run.id).keep_only({file.digest for file in files if file})
+
+    def _clear_round(self, run: Run, commit: Save) -> None:
+        assert run.progress.version
+        self.store.shelf(run.id).let_go(run.progress.version.model)
+        if run.job.clients.per_round or run.job.privacy:  # the next cohort is another
+            with suppress(OSError):
+                for visit in commit.visits:
+                    self.store.spool_path(run.id, visit.site, "train").unlink()
 
     def _inspect(self, run: Run, updates: int) -> None:
         version, spool = run.progress.version, self.store.spool_folder(run.id)

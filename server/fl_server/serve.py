@@ -161,10 +161,11 @@ def _announce(options: Options, service: Service, port: int) -> tuple[Server, di
         from fl_server.tls import operators_own, self_made
 
         if options.tls == "auto":
-            tls = self_made(options.state_dir, hosts)
+            tls, address["ca"] = self_made(options.state_dir, hosts), "ca.pem"
         else:
             tls = operators_own(Path(options.tls), options.tls_key)
-        server.ca, address["fingerprint"] = tls.ca, tls.fingerprint
+            address["fingerprint"] = tls.fingerprint
+        server.ca = tls.ca
         tls_files = {"ssl_certfile": tls.certificate, "ssl_keyfile": tls.key}
     path, text = options.state_dir / ADDRESS_FILE, json.dumps(address).encode()
     if not path.exists() or path.read_bytes() != text:  # a full disk must not stop a restart

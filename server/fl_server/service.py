@@ -126,6 +126,8 @@ class Service:
                 while self.is_running and self.roster.sessions.get(name) == session:
                     work = self.coordinator.work(name, following)
                     if work.assignment or work.ending or work.job != following:
+                        if work.assignment:
+                            self.roster.update(name, following=work.job)
                         return work
                     bell.clear()
                     await bell.wait()

@@ -159,9 +159,10 @@ class Evaluate(Settings):
     def watched(self) -> Best:
         """The figure that decides on stopping: that of `best`, unless `stop` names its own."""
         stop, best = self.stop, self.best
-        if stop is None or "metric" not in stop.model_fields_set:
+        if stop is None:
             return best
-        return best if stop.metric == best.metric and stop.mode is None else stop
+        metric = stop.metric if "metric" in stop.model_fields_set else best.metric
+        return Best(metric=metric, mode=stop.mode or (best.mode if metric == best.metric else None))
 
 
 class CentralPrivacy(Settings):

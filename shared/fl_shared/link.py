@@ -178,9 +178,8 @@ def _trusting(ca_file: Path | None) -> ssl.SSLContext:
 
 
 def _proxy_for(address: Url, proxy: str | None) -> Url | None:
-    if proxy is None and not (
-        is_loopback(address.host) or urllib.request.proxy_bypass(address.netloc or "")
-    ):
+    is_trial = address.scheme == "http" and is_loopback(address.host)
+    if proxy is None and not (is_trial or urllib.request.proxy_bypass(address.netloc or "")):
         proxy = urllib.request.getproxies().get(address.scheme or "")
     if not proxy:
         return None

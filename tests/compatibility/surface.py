@@ -59,7 +59,7 @@ def commands():
         group = typer.main.get_command(importlib.import_module(f"fl_{package}.cli").app)
         for name, command in {"": group, **group.commands}.items():
             yield (head := f"command fl-{package} {name}".strip())
-            for parameter in command.params:
+            for parameter in (p for p in command.params if not getattr(p, "hidden", False)):
                 yield from (
                     f"{head} {word}" for word in [*parameter.opts, parameter.envvar] if word
                 )

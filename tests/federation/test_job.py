@@ -101,3 +101,14 @@ def test_a_tensor_above_two_gibibytes_goes_through_a_round(lab):
     with safe_open(lab.folder / "out/model.safetensors", "numpy") as model:
         values = model.get_tensor("a")
     assert (values.size, values.min(), values.max()) == (size, 2, 2)
+
+
+def test_a_site_that_still_trains_when_the_server_has_gone_ends_too(lab):
+    clients = {"min": 1, "wait_for": 2, "timeout": 2}
+    server = lab.start_server(
+        {"name": "job", "rounds": 1, "clients": clients}, "--once", "--dead-after", "5"
+    )
+    sites = [lab.start_site("a", "adder"), lab.start_site("b", "adder", {"gate": 1})]
+    assert server.exit_status() == 0
+    (lab.folder / "site-b" / "go").touch()
+    assert [site.exit_status(30) for site in sites] == [0, 0]

@@ -14,7 +14,18 @@ from fl_server.http.callers import invited_site, joined_site, server_of
 from fl_server.spool import Range
 from fl_shared import messages
 from fl_shared.errors import ProtocolError, StorageError
-from fl_shared.messages import PROTOCOL, Briefs, Excuse, Join, Poll, Pulse, Receipt, Welcome, unpack
+from fl_shared.messages import (
+    PROTOCOL,
+    Briefs,
+    Excuse,
+    Join,
+    Poll,
+    Pulse,
+    Receipt,
+    Welcome,
+    Work,
+    unpack,
+)
 
 log = logging.getLogger(__name__)
 router = APIRouter()
@@ -113,7 +124,8 @@ async def join(request: Request) -> Response:
 async def heartbeat(request: Request) -> Response:
     name, service = joined_site(request), server_of(request).service
     service.roster.hear(name, service.clock(), unpack(Pulse, await request.body()))
-    return Response(status_code=204)
+    ending = service.coordinator.work(name, service.roster.sites[name].following).ending
+    return packed(Work(ending=ending))
 
 
 @router.route("/v1/site/leave", ["POST"])

@@ -1,0 +1,37 @@
+"""The service on an event loop, with no HTTP in between."""
+
+import asyncio
+
+import pytest
+
+from fl_server.service import Service
+from fl_server.store import Store
+from fl_shared.job import Job
+from fl_shared.messages import Join
+
+
+@pytest.fixture
+async def service(tmp_path):
+    service = Service(Store(tmp_path))
+    service.start()
+    service.coordinator.join(Join(name="a", task="default", framework="numpy", evaluates=False))
+    yield service
+    await service.stop()
+    service.store.close()
+
+
+async def test_a_waiting_poll_wakes_for_a_job_and_again_for_its_end(service):
+    poll = asyncio.create_task(service.work("a", None))
+    await asyncio.sleep(0.05)
+    assert not poll.done()
+    run = await service.submit(Job(name="job", rounds=1))
+    assert (await poll).job == run.id
+
+    poll = asyncio.create_task(service.work("a", run.id))
+    await service.cancel(run)
+    assert (await poll).ending.state == "cancelled"
+
+
+async def test_a_poll_with_no_news_ends_empty(service):
+    work = await service.work("a", None, wait=0.01)
+    assert (work.job, work.assignment, work.ending) == (None, None, None)
