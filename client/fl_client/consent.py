@@ -34,7 +34,8 @@ def check_terms(config: SiteConfig, job: Job) -> None:
 
 def decision_on(memory: Memory, brief: Brief) -> Decision:
     """A decision holds for those very settings, and for no others under the same id."""
-    stored = memory.get(f"{brief.id}.decision")
+    if (stored := memory.get(f"{brief.id}.decision")) is None:
+        return "undecided"
     decisions: tuple[Decision, ...] = ("approved", "declined")
     return next((d for d in decisions if stored == _entry(brief, d)), "undecided")
 

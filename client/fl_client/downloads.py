@@ -60,26 +60,34 @@ class _Held:
         self.buffer = np.empty(0, np.uint8)
         self.arrays: dict[str, np.ndarray] = {}
         self.digest: str | None = None
+        self._table = b""
 
     def get(self, file: File | None) -> Arrays:
         if file is None:
             return {}
         if file.digest != self.digest:
-            self.digest, self.arrays = None, {}
+            self.digest = None
             if file.size != len(self.buffer):
                 self._allocate(file.size)
             self.transport.download(self.job, file, self.buffer)
-            try:
-                self.arrays = views(self.buffer)
-            except StorageError:
-                raise ProtocolError(f"the server's file {file.digest} is no model") from None
-            found = {name: Spec.of(name, array) for name, array in self.arrays.items()}
-            check_table(found, self.required, self.optional)
+            if not self._table or self.buffer[: len(self._table)].tobytes() != self._table:
+                self._read_table(file)
             self.digest = file.digest
         return self.arrays
+
+    def _read_table(self, file: File) -> None:
+        """The next version has the same table, and then the same views serve."""
+        self._table = b""
+        try:
+            self.arrays = views(self.buffer)
+        except StorageError:
+            raise ProtocolError(f"the server's file {file.digest} is no model") from None
+        found = {name: Spec.of(name, array) for name, array in self.arrays.items()}
+        check_table(found, self.required, self.optional)
+        self._table = self.buffer[: file.size - sum(s.nbytes for s in found.values())].tobytes()
 
     def _allocate(self, size: int) -> None:
         most = sum(spec.nbytes for spec in (*self.required, *self.optional)) + limits.MESSAGE_BYTES
         if size > most:
             raise ProtocolError(f"the server offers {size} bytes, more than the job's model has")
-        self.buffer = np.empty(size, np.uint8)
+        self.buffer, self.arrays, self._table = np.empty(size, np.uint8), {}, b""

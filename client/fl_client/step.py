@@ -68,6 +68,7 @@ class Learner:
         self.task, self.job, self.name = task, job, name
         self._gradient_chain = build_chain(job.train.gradient_transforms, own_transforms)
         self._update_chain = build_chain(job.train.update_transforms, own_transforms)
+        self._schedule = SCHEDULES.build(job.train.schedule)
         self._treats_gradients = bool(self._gradient_chain or job.train.scaffold)
         self._recipe = Recipe(
             optimizer=OPTIMIZERS.build(job.train.optimizer),
@@ -110,8 +111,7 @@ class Learner:
         self, number: int, inputs: Inputs, state: Arrays, private: PrivateSteps | None = None
     ) -> Trained:
         state = self.load(inputs.model, state)
-        rng = seeded_generator(self.job.seed, number, self.name, "transforms")
-        path = self._gradient_path(number, inputs, state, rng) if self._treats_gradients else None
+        path = self._gradient_path(number, inputs, state) if self._treats_gradients else None
         round = self._round(
             number,
             optimizer_state=under("optimizer", state),
@@ -139,6 +139,7 @@ class Learner:
             arrays |= prefixed("control", change.to_numpy())
             kept |= prefixed("control", (change + _control(after, state)).to_numpy())
         if chain := self._update_chain:
+            rng = seeded_generator(self.job.seed, number, self.name, "update")
             step = Step(weights=after, start=start, round=number, rng=rng)
             negated, memory = chain.apply(-update, chain.load(under("chain", state), start), step)
             update = -negated
@@ -154,7 +155,7 @@ class Learner:
 
     def _round(self, number: int, **recipe: Any) -> Round:
         job, train = self.job, self.job.train
-        factor = SCHEDULES.build(train.schedule).factor(number, job.rounds) if number else 1
+        factor = self._schedule.factor(number, job.rounds) if number else 1
         return Round(
             job=job.name,
             number=number,
@@ -168,9 +169,8 @@ class Learner:
             recipe=replace(self._recipe, **recipe),
         )
 
-    def _gradient_path(
-        self, number: int, inputs: Inputs, state: Arrays, rng: np.random.Generator
-    ) -> GradientPath:
+    def _gradient_path(self, number: int, inputs: Inputs, state: Arrays) -> GradientPath:
+        rng = seeded_generator(self.job.seed, number, self.name, "gradients")
         start, correction = self.task.read_tensors(self._learned).widened().copy(), None
         if self.job.train.scaffold:
             shared = start.select(tensor.name for tensor in self.layout.trainable)

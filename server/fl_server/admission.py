@@ -76,10 +76,6 @@ def _check_update(brief: Brief, answer: Answer) -> None:
     if (codec := job.aggregate.codec) is not PLAIN:
         for tensor in layout.trainable:
             codec.check(arrays, tensor)
-    # A thousand answers share one set of specs, or memory would follow sites times tensors.
-    shared = required + list(arrays.specs.values())[len(required) :]
-    answer.arrays = ArrayFile(arrays.path, shared, arrays.start)
-    answer.contribution = answer.contribution.model_copy(update={"tensors": shared})
 
 
 def _check_sums(brief: Brief, arrays: ArrayFile) -> None:

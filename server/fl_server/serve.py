@@ -1,6 +1,7 @@
 """The life of a server process."""
 
 import asyncio
+import gc
 import json
 import logging
 import signal
@@ -77,6 +78,7 @@ def serve(options: Options) -> bool:
         async def main() -> bool:
             run = await service.submit(job) if job else None
             _greet(options, server)
+            gc.freeze()  # or each full collection would walk all that the imports made
             service.start()
             ending = asyncio.create_task(_end_with(run, http)) if run and options.once else None
             await http.serve([listener])

@@ -31,7 +31,8 @@ class Shelf:
     def add(
         self, chunks: Iterable[bytes | memoryview], check: Callable[[Path], None] | None = None
     ) -> File:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        if not self._sound:
+            self.folder.mkdir(parents=True, exist_ok=True)
         hashing = xxhash.xxh3_128()
         with scratch_file(self.folder) as file:
             flushed = 0

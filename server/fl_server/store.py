@@ -57,10 +57,11 @@ class Store:
             self._db.close()
 
     def shelf(self, job: str) -> Shelf:
-        return self._shelves.setdefault(job, Shelf(self.folder / "models" / job))
+        known = self._shelves.get(job)
+        return known or self._shelves.setdefault(job, Shelf(self.folder / "models" / job))
 
     def spool_folder(self, job: str) -> Path:
-        return self.folder / "spool" / job
+        return self.folder.joinpath("spool", job)
 
     def spool_path(self, job: str, site: str, kind: Kind) -> Path:
         """The same file every round, whose pages are then already in memory."""

@@ -2,8 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
+import msgpack
 import xxhash
 
 from fl_shared import limits
@@ -13,6 +16,7 @@ from fl_shared.messages import Contribution, pack, unpack
 from fl_shared.tensorfile import ArrayFile, offsets
 
 PREFIX = 4
+_TABLE_KEY = msgpack.packb("tensors")
 
 
 class Frame:
@@ -52,10 +56,38 @@ def read_frame(path: Path, size: int) -> tuple[Contribution, ArrayFile]:
         length = int.from_bytes(file.read(PREFIX), "little")
         if length > min(size - PREFIX, limits.MESSAGE_BYTES):
             raise ProtocolError("the frame's header is longer than the frame or the limit")
-        contribution = unpack(Contribution, file.read(length))
+        contribution = _unpack_header(file.read(length))
     arrays = ArrayFile(path, contribution.tensors, PREFIX + length)
     if len(arrays) != len(contribution.tensors):
         raise ProtocolError("the frame names a tensor twice")
     if arrays.end != size:
         raise ProtocolError(f"the frame has {size} bytes, but its header describes {arrays.end}")
     return contribution, arrays
+
+
+def _unpack_header(head: bytes) -> Contribution:
+    """The table of tensors is most of a header, and the same in each update: it is parsed once."""
+    start, stop = _place_of_table(head)
+    if start == stop:
+        return unpack(Contribution, head)
+    rest = unpack(Contribution, head[:start] + msgpack.packb([]) + head[stop:])
+    return rest.model_copy(update={"tensors": _unpack_table(head[start:stop])})
+
+
+@lru_cache(4)
+def _unpack_table(table: bytes) -> list[Spec]:
+    return unpack(Contribution, b"\x81" + _TABLE_KEY + table).tensors  # a map of one entry
+
+
+def _place_of_table(head: bytes) -> tuple[int, int]:
+    walker = msgpack.Unpacker(max_buffer_size=len(head))
+    walker.feed(head)
+    with suppress(ValueError, msgpack.UnpackException):  # `unpack` says what is wrong
+        for _ in range(min(walker.read_map_header(), len(Contribution.model_fields))):
+            key_at = walker.tell()
+            walker.skip()
+            start = walker.tell()
+            walker.skip()
+            if head[key_at:start] == _TABLE_KEY:
+                return start, walker.tell()
+    return 0, 0

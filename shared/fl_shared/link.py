@@ -59,7 +59,10 @@ class Link:
             options |= {"assert_fingerprint": fingerprint, "cert_reqs": "CERT_NONE"}
         elif address.scheme == "https":
             options["ssl_context"] = _trusting(ca_file)
-        self._pool = _proxied(via, options) if via else urllib3.PoolManager(**options)
+        self._manager = _proxied(via, options) if via else urllib3.PoolManager(**options)
+        # With no proxy the pool is looked up once, and not for each request.
+        self._pool: Any = self._manager if via else self._manager.connection_from_url(self.url)
+        self._prefix = self.url if via else (address.path or "").rstrip("/")
 
     @contextmanager
     def open(
@@ -74,7 +77,7 @@ class Link:
         try:
             reply = self._pool.urlopen(
                 method,
-                self.url + path,
+                self._prefix + path,
                 body=body,
                 headers={**self.headers, **(headers or {})},
                 timeout=timeout,
@@ -123,7 +126,7 @@ class Link:
     def _distrust(self, error: ssl.SSLCertVerificationError) -> str:
         fault = f"the certificate of {self.url} is refused: {error.verify_message.rstrip('.')}"
         try:
-            issuer, names = _describe_certificate(self._pool, self.url)
+            issuer, names = _describe_certificate(self._manager, self.url)
         except (OSError, ValueError, urllib3.exceptions.HTTPError):
             return f"{fault}; check the address and ca_file"
         if "mismatch" in error.verify_message:

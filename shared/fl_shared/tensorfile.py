@@ -94,6 +94,11 @@ class ArrayFile(Arrays):
                 raise StorageError(f"{self.path} is cut short; restore it from a backup")
         return block
 
+    def head(self) -> bytes:
+        """All that comes before the arrays."""
+        with self.path.open("rb") as file:
+            return file.read(self.start)
+
     def blocks(self, name: str, nbytes: int = limits.MIB) -> Iterator[np.ndarray]:
         spec = self.specs[name]
         step = nbytes // DTYPES[spec.dtype].itemsize

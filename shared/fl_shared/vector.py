@@ -97,10 +97,14 @@ class Vector(Mapping[str, Array]):
     def widened(self) -> "Vector":
         """Half floats as float32. Other arrays are shared, not copied."""
         backend = self.backend
+        if not any(backend.dtype(array) in _HALF for array in self._arrays.values()):
+            return self
         return self.map(lambda a: backend.cast(a, "float32") if backend.dtype(a) in _HALF else a)
 
     def cast_like(self, other: "Vector") -> "Vector":
         """Each array in the dtype of its namesake."""
+        if all(array.dtype is other[name].dtype for name, array in self._arrays.items()):
+            return self
         cast, dtype = self.backend.cast, other.backend.dtype
         with self.backend.scope(self._first):
             return self._named(cast(array, dtype(other[name])) for name, array in self.items())

@@ -1,5 +1,6 @@
 """The next version: the rule, then the server's transforms, then one cast."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from fl_server.shelf import Shelf
 from fl_shared.codecs import PLAIN
 from fl_shared.contents import control_of
 from fl_shared.job import Job
-from fl_shared.layout import DTYPES, Arrays, Layout, Tensor, prefixed
+from fl_shared.layout import DTYPES, Arrays, Layout, Tensor, prefixed, raw_bytes
 from fl_shared.messages import File, Patch
 from fl_shared.patches import add_step, patched
 from fl_shared.seeds import seeded_generator
@@ -69,9 +70,12 @@ class Combination:
             combine_controls = self._mean_control
         trainable = [tensor for tensor in self.tensors if tensor.role == "trainable"]
         combined = (_ahead if is_elementwise else map)(combine, trainable)
+        table = self.base.head()  # every version has the same
         with np.errstate(all="ignore"):
             arrays = self._tensors(combine, self._steps(trainable, combined))
-            version = Version(model=self.shelf.add(stream(self.layout.travelling, arrays)))
+            version = Version(
+                model=self.shelf.add(itertools.chain([table], map(raw_bytes, arrays)))
+            )
         if self.state:
             version.state = self.shelf.add(serialize(self.state))
         if self.patch:

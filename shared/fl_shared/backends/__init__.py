@@ -107,6 +107,8 @@ def to_numpy(array: Array) -> np.ndarray:
 
 def beside(like: Array, array: Array, *, warn: bool = True) -> Array:
     """The array, moved if need be to the backend and device of `like`."""
+    if type(like) is type(array) is np.ndarray:
+        return array
     ours, theirs = backend_of(like), backend_of(array)
     if ours is theirs and like.device == array.device:
         return array
