@@ -1,28 +1,27 @@
 """One real server with many sites: python -m benchmarks.many_sites 10 100 1000.
 
-The sites are threads of this process. They use the daemon's own transport, with tokens and
-heartbeats, and answer each round with the same 1 MB update. Another process asks for status.
+The sites are coroutines of this process. Each speaks the real protocol, with its own token,
+connections and heartbeats, and answers with the same 1 MB update. Another process asks for status.
 """
 
 import argparse
+import asyncio
 import multiprocessing
+import re
 import resource
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import psutil
 import urllib3
+import uvloop
 
-from benchmarks.peers.measuring import TENSORS, is_correct, peak_mib
-from fl_client.transport import Transport
-from fl_shared.frames import Frame
+from benchmarks.peers.measuring import HOST, TENSORS, is_correct, peak_mib
+from fl_shared.frames import Frame, checksum
 from fl_shared.layout import Layout, Spec, Tensor
-from fl_shared.link import Link
-from fl_shared.messages import Contribution, Join
+from fl_shared.messages import Contribution, Join, Poll, Pulse, Welcome, Work, pack, unpack
 from tests.harness import Lab
 
 PARAMETERS, ROUNDS = 250_000, 4
@@ -30,7 +29,7 @@ STATUS_ROUTES = ("/v1/status", "/v1/jobs/job", "/v1/clients")
 
 
 def frames():
-    """The first model, and an update that adds 1.0."""
+    """The query and the bytes of the first model, and of an update that adds 1.0."""
     shape = (PARAMETERS // TENSORS,)
     tensors = [
         Tensor(name=str(i), dtype="float32", shape=shape, role="trainable") for i in range(TENSORS)
@@ -40,29 +39,57 @@ def frames():
     def filled(value, **fields):
         arrays = {tensor.name: np.full(shape, value, np.float32) for tensor in layout.travelling}
         specs = [Spec.of(name, array) for name, array in arrays.items()]
-        return Frame(Contribution(tensors=specs, **fields), arrays)
+        frame = Frame(Contribution(tensors=specs, **fields), arrays)
+        data = b"".join(frame.range(0, frame.size))
+        return f"offset=0&size={len(data)}&checksum={checksum([data])}", data
 
     return {"layout": filled(0, layout=layout), "train": filled(1, examples=1)}
 
 
-def take_part(url, name, token, answers):
-    hello = Join(name=name, task="default", framework="load", evaluates=False)
-    transport, ended = Transport(Link(url, token), name, lambda: hello), threading.Event()
-    transport.join()
+async def connect(port, headers):
+    """A function that makes one request after another on one connection."""
+    reader, writer = await asyncio.open_connection(HOST, port, limit=1 << 21)
 
-    def beat():
-        while not ended.wait(transport.welcome.heartbeat):
-            transport.heartbeat()
+    async def call(method, path, body=b""):
+        lines = [f"{method} /v1/site{path} HTTP/1.1", f"Content-Length: {len(body)}", *headers]
+        writer.writelines(["\r\n".join([*lines, "", ""]).encode(), body])
+        head = await reader.readuntil(b"\r\n\r\n")
+        reply = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+        if not head.startswith(b"HTTP/1.1 200"):
+            raise SystemExit(f"{path} was refused: {reply}")
+        return reply
 
-    threading.Thread(target=beat, daemon=True).start()
-    following = None
-    while not (work := transport.poll(following)).ending:
-        following = work.job
+    return call
+
+
+async def take_part(port, name, token, answers):
+    headers = [f"Host: {HOST}", f"Authorization: Bearer {token}"]
+    call, hello = (
+        await connect(port, headers),
+        Join(name=name, task="default", framework="load", evaluates=False),
+    )
+    welcome = unpack(Welcome, await call("POST", "/join", pack(hello)))
+    headers.append(f"Fedlane-Session: {welcome.session}")
+
+    async def beat(call):
+        while True:
+            await asyncio.sleep(welcome.heartbeat)
+            await call("POST", "/heartbeat", pack(Pulse()))
+
+    beating, work = asyncio.create_task(beat(await connect(port, headers))), Work()
+    while not work.ending:
+        work = unpack(Work, await call("POST", "/poll", pack(Poll(following=work.job))))
         if assignment := work.assignment:
             if model := assignment.model:
-                transport.download(work.job, model, np.empty(model.size, np.uint8))
-            transport.upload(assignment.exchange, answers[assignment.kind])
-    ended.set()
+                await call("GET", f"/jobs/{work.job}/files/{model.digest}")
+            query, data = answers[assignment.kind]
+            await call("PUT", f"/exchanges/{assignment.exchange}?{query}", data)
+    beating.cancel()
+
+
+async def all_take_part(port, tokens):
+    answers = frames()
+    await asyncio.gather(*(take_part(port, *site, answers) for site in tokens.items()))
 
 
 def watch(url, token):
@@ -73,15 +100,15 @@ def watch(url, token):
             started = time.perf_counter()
             http.request("GET", url + route)
             seconds.append(time.perf_counter() - started)
-            time.sleep(0.01)
-        time.sleep(0.01 if job["round"] else 0.1)
+            time.sleep(0.02)
+        time.sleep(0.02)
     return seconds
 
 
 def measure(sites):
     job = {
         "name": "job",
-        "rounds": ROUNDS if sites > 100 else 5 * ROUNDS,
+        "rounds": ROUNDS if sites > 100 else 3 * ROUNDS,
         "clients": {"min": sites},
     }
     spawn = multiprocessing.get_context("spawn")
@@ -90,12 +117,11 @@ def measure(sites):
         Lab(Path(folder)) as lab,
         spawn.Pool(1) as watcher,
     ):
-        server, answers = lab.start_server(job, tokens=True), frames()
+        server = lab.start_server(job, tokens=True)
         tokens = {name: lab.invite(name) for name in (f"site-{i:04}" for i in range(sites))}
         watching = watcher.apply_async(watch, (lab.url, lab.invite("watcher", "viewer")))
         before = sum(psutil.Process(server.pid).cpu_times()[:2])
-        with ThreadPoolExecutor(sites) as threads:
-            list(threads.map(lambda name: take_part(lab.url, name, tokens[name], answers), tokens))
+        uvloop.run(all_take_part(lab.port, tokens))
         cpu = (sum(psutil.Process(server.pid).cpu_times()[:2]) - before) / job["rounds"]
         peak, records, waits = peak_mib(server.pid), lab.finish(), watching.get()
         if not is_correct(list(lab.model().values()), PARAMETERS, job["rounds"]):
@@ -104,7 +130,10 @@ def measure(sites):
         raise SystemExit("a round went on without some sites")
     ends = [record["started_at"] + record["seconds"] for record in records]
     seconds, slow = np.diff(ends).mean(), np.percentile(waits, 99) * 1000
-    print(f"| {sites} | {seconds:.3g} | {cpu:.3g} | {peak:.0f} | {slow:.0f} ({len(waits)}) |")
+    print(
+        f"| {sites} | {seconds:.3g} | {cpu:.3g} | {peak:.0f} | {slow:.0f} ({len(waits)}) |",
+        flush=True,
+    )
 
 
 def main():

@@ -16,7 +16,7 @@ import xxhash
 from fl_shared import limits
 from fl_shared.errors import ConfigError, ProtocolError
 from fl_shared.frames import Frame, checksum
-from fl_shared.link import BLOCK, Link, Refused, Unreachable, read_body
+from fl_shared.link import BLOCK, Link, Refused, Unreachable, read_body, read_into
 from fl_shared.messages import (
     MEDIA_TYPE,
     SESSION_HEADER,
@@ -112,7 +112,7 @@ class Transport:
             path = f"/v1/site/jobs/{job}/files/{file.digest}?offset={done}"
             with self.link.open("GET", path, headers=self._headers()) as reply:
                 while done < file.size:
-                    if not (count := reply.readinto(buffer[done : done + BLOCK].data)):
+                    if not (count := read_into(reply, buffer[done : done + BLOCK].data)):
                         raise ProtocolError(f"file {file.digest} is shorter than the server said")
                     hashing.update(buffer[done : done + count].data)  # while it is in the cache
                     done += count

@@ -113,7 +113,7 @@ def _peak_of_all(arrays: ArrayFile) -> float:
 def peak_of(arrays: ArrayFile, name: str) -> float:
     """A float array's largest magnitude. It must be finite, and leave room for arithmetic."""
     spec, peak = arrays.specs[name], 0.0
-    for block in arrays.blocks(name, limits.MIB // 2) if spec.is_float else ():
+    for block in arrays.blocks(name, limits.MIB) if spec.is_float else ():
         wide = block.astype(DTYPES[spec.wide_dtype], copy=False)
         largest = float(np.maximum(wide.max(), -wide.min()))
         if not largest <= LARGEST[spec.wide_dtype]:

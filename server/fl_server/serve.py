@@ -65,6 +65,7 @@ def serve(options: Options) -> bool:
         raise ConfigError("--once needs a job to wait for; give a job file")
     submission = read_job(options.job) if options.job else None
     keep_freed_memory()
+    sys.setswitchinterval(0.001)  # how long a thread that computes can keep the event loop waiting
     _allow_many_sockets()
     with ExitStack() as stack:
         stack.callback(claim_folder(options.state_dir, "server").release)

@@ -30,6 +30,7 @@ Listener = Callable[[Brief, Progress], None]
 
 TICK_SECONDS = 0.5
 POLL_SECONDS = 20.0
+TURNS = 2
 
 
 class Conflict(FedlaneError):
@@ -50,6 +51,7 @@ class Service:
         self.is_running = False
         self._bells: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._turns = asyncio.Semaphore(TURNS)
         self._submitting = asyncio.Lock()
         self._telling = ThreadPoolExecutor(1)
         self._stalls: dict[str, str | None] = {}
@@ -85,6 +87,11 @@ class Service:
         while self.roster.woken:
             if bell := self._bells.get(self.roster.woken.pop()):
                 bell.set()
+
+    async def take_turn(self) -> None:
+        """Let a few sites through in each pass of the loop, so that a crowd holds up no status."""
+        async with self._turns:
+            await asyncio.sleep(0)
 
     def find(self, name: str) -> Run:
         runs = {run.job.name: run for run in self.coordinator.runs.values()}

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,9 @@ from fl_shared import limits
 from fl_shared.errors import FedlaneError, ProtocolError, StorageError
 from fl_shared.files import release_pages
 from fl_shared.messages import Excuse
+
+Body = Callable[[Callable[[bytes], None]], Awaitable[None]]
+"""Pours a request's body into a function, chunk by chunk."""
 
 QUICK = 1 << 17
 """A frame up to this size is checked in less time than a thread takes to wake."""
@@ -56,23 +59,21 @@ class Spool:
         self._uploads: dict[str, _Upload] = {}
         self._checks = asyncio.Semaphore(2)  # more would only starve the event loop
 
-    async def receive(
-        self, site: str, exchange: str, part: Range, body: AsyncIterator[bytes]
-    ) -> int:
+    async def receive(self, site: str, exchange: str, part: Range, body: Body) -> int:
         """How much of the frame is now held. A range that is out of turn changes nothing."""
         upload = self._uploads.get(site)
         if upload and upload.exchange == exchange and upload.sealing:
-            await _drain(body)
+            await body(_discard)
             await asyncio.shield(upload.sealing)
             return part.size
         if (seat := self.service.coordinator.seat(site, exchange)) is None:
             self.service.audit.record("refused", site=site, reason="a stale answer")
-            await _drain(body)
+            await body(_discard)
             raise Stale
         try:
             upload = self._upload(site, *seat, part.size)
             if part.offset != upload.offset:
-                await _drain(body)
+                await body(_discard)
                 return upload.offset
             await self._write(site, upload, part, body)
         except ProtocolError as error:
@@ -107,25 +108,27 @@ class Spool:
         self._uploads[site] = _Upload(exchange.id, session, path, size, run.job.aggregate.secure)
         return self._uploads[site]
 
-    async def _write(
-        self, site: str, upload: _Upload, part: Range, body: AsyncIterator[bytes]
-    ) -> None:
+    async def _write(self, site: str, upload: _Upload, part: Range, body: Body) -> None:
         if part.offset + part.length > upload.size:
             raise ProtocolError("the range runs past the end of the frame")
         upload.writer = writer = object()
-        hashing = xxhash.xxh3_128()
+        hashing, position = xxhash.xxh3_128(), part.offset
+
+        def write(chunk: bytes) -> None:
+            nonlocal position
+            if upload.writer is not writer or self._uploads[site] is not upload:
+                raise Stale
+            file.seek(position)
+            file.write(chunk)
+            file.flush()
+            hashing.update(chunk)
+            position += len(chunk)
+
         with open(upload.path, "wb", opener=_without_truncating) as file:
-            file.seek(part.offset)
-            async for chunk in body:
-                if upload.writer is not writer or self._uploads[site] is not upload:
-                    raise Stale
-                hashing.update(chunk)
-                file.write(chunk)
-                file.flush()
+            await body(write)
+            write(b"")
             if upload.will_be_hardened:
                 release_pages(file, part.offset, part.length)
-        if upload.writer is not writer or self._uploads[site] is not upload:
-            raise Stale
         if hashing.hexdigest() != part.checksum:
             raise ProtocolError(f"the range at byte {part.offset} does not match its checksum")
         upload.offset += part.length
@@ -153,6 +156,5 @@ def _without_truncating(path: str, flags: int) -> int:
     return os.open(path, flags & ~os.O_TRUNC, 0o600)
 
 
-async def _drain(body: AsyncIterator[bytes]) -> None:
-    async for _ in body:
-        pass
+def _discard(chunk: bytes) -> None:
+    pass

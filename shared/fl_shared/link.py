@@ -1,6 +1,7 @@
 """An HTTP connection to a fedlane server, with its failures put in plain words."""
 
 import http.client
+import http.client
 import ipaddress
 import json
 import ssl
@@ -132,6 +133,17 @@ class Link:
         if "mismatch" in error.verify_message:
             return f"{fault}; it names {names}, so dial one of those, or give the server --url"
         return f"{fault}; its issuer is {issuer}; if you trust it, set ca_file to its certificate"
+
+
+def read_into(reply: Any, buffer: memoryview) -> int:
+    """From the socket straight into place: urllib3's own `readinto` goes through a copy."""
+    try:
+        count = reply._fp.readinto(buffer)
+    except (OSError, http.client.HTTPException) as error:
+        raise urllib3.exceptions.ProtocolError("the link broke", error) from error
+    if not count and reply._fp.length:
+        raise urllib3.exceptions.ProtocolError("the reply was cut short")
+    return count
 
 
 def read_body(reply: urllib3.BaseHTTPResponse, most: int) -> bytes:

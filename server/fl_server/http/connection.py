@@ -7,12 +7,14 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from fl_shared import limits
 
 MOST_PIPELINED = 8
+SINK = "fedlane.sink"
+"""The key in a scope of a function that takes a chunk, or gives False."""
 
 
 class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._header_bytes = 0
+        self._header_bytes, self._sink_until = 0, 0.0
         self._patience: dict[str, asyncio.TimerHandle] = {}
         self._await("request", limits.HEADER_SECONDS)
 
@@ -34,11 +36,15 @@ class Connection(HttpToolsProtocol):
         self._patience["request"].cancel()
 
     def on_body(self, body: bytes) -> None:
-        self._header_bytes = 0
-        if not (self.cycle.body or self.cycle.response_complete):
-            # As bytes it reaches the route as it is, where a bytearray would be copied twice.
-            self.cycle.body, body = body, b""  # type: ignore[assignment]
-        super().on_body(body)
+        """A route can take a body through a `SINK`, and is then not woken for every chunk.
+
+        One chunk a second still goes the usual way, which shows that the body is moving.
+        """
+        self._header_bytes, sink = 0, self.scope.get(SINK)
+        is_next = not (self.cycle.body or self.cycle.response_complete)
+        if not (sink and is_next and self.loop.time() < self._sink_until and sink(body)):
+            self._sink_until = self.loop.time() + 1
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._header_bytes = 0

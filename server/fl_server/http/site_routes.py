@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.types import Receive, Scope, Send
@@ -11,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from fl_server.coordinator.exchange import Exchange
 from fl_server.coordinator.run import Run
 from fl_server.http.callers import invited_site, joined_site, server_of
+from fl_server.http.connection import SINK
 from fl_server.spool import Range
 from fl_shared import messages
 from fl_shared.errors import ProtocolError, StorageError
@@ -46,6 +49,7 @@ async def poll(request: Request) -> Response:
     message = unpack(Poll, await request.body())
     service.roster.hear(name, service.clock(), message)
     work = await service.work(name, message.following)
+    await service.take_turn()
     if service.roster.sessions.get(name) != request.headers[messages.SESSION_HEADER]:
         joined_site(request)  # it was revoked or replaced while it waited, and this says which
     return packed(work)
@@ -53,6 +57,7 @@ async def poll(request: Request) -> Response:
 
 @router.route("/v1/site/exchanges/{exchange}", ["PUT"])
 async def upload(request: Request) -> Response:
+    await server_of(request).service.take_turn()
     name, query = joined_site(request), request.query_params
     part = Range(
         offset=_number(query.get("offset"), "offset"),
@@ -62,10 +67,25 @@ async def upload(request: Request) -> Response:
     )
     exchange, spool = request.path_params["exchange"], server_of(request).spool
     seat = server_of(request).service.coordinator.seat(name, exchange)
-    offset = await spool.receive(name, exchange, part, request.stream())
+    offset = await spool.receive(name, exchange, part, partial(_pour, request))
     if seat and offset == part.size <= SMALL:
         return packed(await _with_next_work(request, name, offset, *seat))
     return packed(Receipt(offset=offset))
+
+
+async def _pour(request: Request, write: Callable[[bytes], None]) -> None:
+    def sink(chunk: bytes) -> bool:
+        with suppress(Exception):  # the chunk then comes the usual way, and raises there
+            write(chunk)
+            return True
+        return False
+
+    try:
+        async for chunk in request.stream():
+            write(chunk)
+            request.scope[SINK] = sink
+    finally:
+        request.scope.pop(SINK, None)
 
 
 async def _with_next_work(
@@ -88,6 +108,7 @@ async def _with_next_work(
 
 @router.route("/v1/site/jobs/{job}/files/{digest}", ["GET"])
 async def download(request: Request) -> Response:
+    await server_of(request).service.take_turn()
     name, service = joined_site(request), server_of(request).service
     run, digest = _own_job(request, name), request.path_params["digest"]
     shelf, version = service.store.shelf(run.id), run.progress.version
