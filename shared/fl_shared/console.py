@@ -1,6 +1,7 @@
 """What the three commands share: their logs, and one line for each error."""
 
 import errno
+import io
 import json
 import logging
 import sys
@@ -60,6 +61,8 @@ def new_app(description: str) -> typer.Typer:
 
 
 def run_command(command: Callable[[], object]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal
     try:
         command()
     except FedlaneError as error:

@@ -16,7 +16,9 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def _check_name(name: str) -> str:
     if not name.isprintable() or name != name.strip() or "/" in name or not name.strip("."):
-        raise ValueError("a name needs printable characters, no '/' and no space at either end")
+        raise ValueError(
+            "a name needs some text, with no '/', no invisible characters and no space at its ends"
+        )
     return name
 
 
@@ -113,6 +115,8 @@ def describe_fault(fault: Mapping[str, Any]) -> str:
     cause = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
         cause = "this key is missing; add it"
+    elif fault["type"] in ("int_type", "float_type"):
+        cause += ", written with no quotes"
     return f"{place}: {cause}" if place else cause
 
 
@@ -127,6 +131,6 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(
-            f"{path} is not valid TOML: {error}; text needs straight quotes,"
+            f"{path} is not valid TOML: {error}; use plain spaces; text needs straight quotes,"
             " a Windows path 'single' ones, and a number a decimal point"
         ) from None

@@ -143,10 +143,13 @@ class Run:
         while len(names := self.candidates()) < count:
             self.is_stalled, missing = True, count - len(names)
             declined = [f"{name} declined: {reason}" for name, reason in self.unfit.items()]
+            tasks = {site.task for site in self.roster.sites.values() if site.online}
+            others = [] if names else sorted(map(repr, tasks - {self.job.task}))
             yield (
                 f"{missing} more site{'s' * (missing > 1)} with task {self.job.task!r}"
                 f" ({len(names)} of {count} are here)"
                 + (f"; {some_of(declined, '; ')}" if declined else "")
+                + (f"; other sites have task {some_of(others)}" if others else "")
             )
         return names
 
