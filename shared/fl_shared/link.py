@@ -1,7 +1,6 @@
 """An HTTP connection to a fedlane server, with its failures put in plain words."""
 
 import http.client
-import http.client
 import ipaddress
 import json
 import ssl
