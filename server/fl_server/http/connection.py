@@ -1,6 +1,7 @@
 """Bounds what one connection can hold: uvicorn waits for headers of any size, for ever."""
 
 import asyncio
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -40,7 +41,8 @@ class Connection(HttpToolsProtocol):
 
         One chunk a second still goes the usual way, which shows that the body is moving.
         """
-        self._header_bytes, sink = 0, self.scope.get(SINK)
+        self._header_bytes = 0
+        sink: Any = self.scope.get(SINK)
         is_next = not (self.cycle.body or self.cycle.response_complete)
         if not (sink and is_next and self.loop.time() < self._sink_until and sink(body)):
             self._sink_until = self.loop.time() + 1
