@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Python compiles a module when it is first imported, and most of a framework never is.
+# Without its cached result, each of the tests' many processes would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 
 .PHONY: help demo install check test test-slow test-examples test-gpu chaos fuzz bench

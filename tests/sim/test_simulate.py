@@ -23,6 +23,12 @@ from tests.tasks import Line
 NAMES = [f"client-{index}" for index in range(5)]
 
 
+@pytest.fixture(autouse=True)
+def seed_no_framework(monkeypatch):
+    """Other tests have imported them all, and seeding each for every NumPy client takes minutes."""
+    monkeypatch.setattr("fl_client.factory._seed_everything", np.random.seed)
+
+
 def test_a_thousand_clients_keep_their_state_with_few_models_in_memory():
     alive, most = weakref.WeakSet(), []
 
