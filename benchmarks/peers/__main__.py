@@ -6,11 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 from benchmarks import rounds
 from benchmarks.peers.chart import draw
 
 ROOT = Path(__file__).parents[2]
 PEERS = {"declearn": "declearn[websockets]==2.9.1", "Flower": "flwr==1.42.0"}
+MODELS_A_SITE = {"declearn": 12, "Flower": 22}
+"""About how many models' worth of memory each site costs, its share of the server included."""
 LARGE, SMALL = 25_000_000, 10_000
 CASES = [(LARGE, 4, 4), (LARGE, 16, 2), (SMALL, 4, 200)]
 """Parameters, sites, and the rounds that are timed."""
@@ -38,7 +42,11 @@ def run_script(python, module, case):
 def compare(case, pythons):
     own = rounds.measure(*case)
     results = {"fedlane": own | {"bytes": own["bytes_up"] + own["bytes_down"]}}
-    results |= {peer: run_script(python, peer.lower(), case) for peer, python in pythons.items()}
+    for peer, python in pythons.items():
+        if case[0] * 4 * case[1] * MODELS_A_SITE[peer] < psutil.virtual_memory().total:
+            results[peer] = run_script(python, peer.lower(), case)
+        else:
+            print(f"{peer} is left out with {case[1]} sites: this machine has too little memory")
     results["bare TCP"] = run_script(sys.executable, "floor", case)
     for system, figures in results.items():
         seconds = figures["seconds_per_round"]

@@ -8,7 +8,7 @@ COLOURS = {"fedlane": "#0b6bcb", "bare TCP": "#c5cad1"}
 
 def draw(results, title, path):
     """`results` maps a number of sites to each system's figures."""
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(9, 1.2 + 1.2 * len(results)), layout="constrained")
     figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
     for axes, (key, label) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
         row, ticks = 0, {}
