@@ -21,7 +21,7 @@ def frameworks_in(programs):
 def test_a_wheel_serves_and_a_site_from_git_needs_only_its_own_extra(lab, extra):
     subprocess.run([sys.executable, "-m", "build", "--outdir", lab.folder, ROOT], check=True)
     base = new_environment(lab.folder / "base", *lab.folder.glob("*.whl"))
-    source = f"fedlane[{extra}] @ git+{ROOT.as_uri()}"
+    source = f"fedlane[{extra}] @ git+file://localhost{ROOT.as_posix()}"  # pip 23 wants a host
     site = new_environment(lab.folder / extra, "-c", ROOT / "constraints.txt", source)
     assert (frameworks_in(base), frameworks_in(site)) == (set(), {extra})
 
