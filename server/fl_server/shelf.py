@@ -1,9 +1,12 @@
 """A folder of safetensors files, each named by its hash."""
 
 import mmap
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 from weakref import WeakValueDictionary
 
 import xxhash
@@ -35,13 +38,10 @@ class Shelf:
             self.folder.mkdir(parents=True, exist_ok=True)
         hashing = xxhash.xxh3_128()
         with scratch_file(self.folder) as file:
-            flushed = 0
-            for chunk in chunks:
-                hashing.update(chunk)
-                file.write(chunk)
-                if file.tell() - flushed >= WRITE_BEHIND:
-                    release_pages(file, flushed)
-                    flushed = file.tell()
+            with _syncing_behind(file) as write:
+                for chunk in chunks:
+                    hashing.update(chunk)
+                    write(chunk)
             if check:
                 file.flush()
                 check(Path(file.name))
@@ -96,3 +96,22 @@ class Shelf:
                 f"{self.path(digest)} is missing; restore it from a backup"
             ) from None
         return status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def _syncing_behind(file: IO[bytes]) -> Iterator[Callable[[bytes | memoryview], None]]:
+    """Gives a `write`. The disk syncs what is written while we compute the rest."""
+    syncs: list[Future[None]] = []
+    synced = 0
+
+    def write(chunk: bytes | memoryview) -> None:
+        nonlocal synced
+        file.write(chunk)
+        if file.tell() - synced >= WRITE_BEHIND and (not syncs or syncs[-1].done()):
+            syncs.append(disk.submit(os.fsync, file.fileno()))
+            synced = file.tell()
+
+    with ThreadPoolExecutor(1) as disk:
+        yield write
+    for sync in syncs:
+        sync.result()  # the system reports a lost write only once

@@ -118,13 +118,15 @@ class Spool:
             nonlocal position
             if upload.writer is not writer or self._uploads[site] is not upload:
                 raise Stale
-            file.seek(position)
-            file.write(chunk)
-            file.flush()
+            file.seek(position)  # a chunk that failed halfway comes again
+            rest = memoryview(chunk)
+            while rest:
+                rest = rest[file.write(rest) :]
             hashing.update(chunk)
             position += len(chunk)
 
-        with open(upload.path, "wb", opener=_without_truncating) as file:
+        # With no buffer, a request that was overtaken has nothing left to write.
+        with open(upload.path, "wb", buffering=0, opener=_without_truncating) as file:
             await body(write)
             write(b"")
             if upload.will_be_hardened:

@@ -5,7 +5,7 @@ import platform
 
 from fl_shared.limits import MIB
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 def keep_freed_memory() -> None:
@@ -13,3 +13,4 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 32 * MIB)
         mallopt(M_TRIM_THRESHOLD, 1024 * MIB)
+        mallopt(M_ARENA_MAX, 1)  # or each thread would keep its own

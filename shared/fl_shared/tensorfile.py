@@ -6,6 +6,7 @@ The safetensors library wants a whole model in memory; this module never does.
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from io import FileIO
 from itertools import accumulate
 from pathlib import Path
 
@@ -88,10 +89,13 @@ class ArrayFile(Arrays):
         dtype = DTYPES[spec.dtype]
         count = max((spec.size if stop is None else min(stop, spec.size)) - start, 0)
         block = np.empty(count, dtype) if out is None else out.view(dtype)[:count]
-        with self.path.open("rb") as file:
+        with FileIO(self.path) as file:  # a buffer would cost two more system calls, and a copy
             file.seek(self._starts[name] + start * dtype.itemsize)
-            if file.readinto(block.view(np.uint8).data) != count * dtype.itemsize:
-                raise StorageError(f"{self.path} is cut short; restore it from a backup")
+            rest = block.view(np.uint8).data
+            while rest and (filled := file.readinto(rest)):
+                rest = rest[filled:]
+        if rest:
+            raise StorageError(f"{self.path} is cut short; restore it from a backup")
         return block
 
     def head(self) -> bytes:

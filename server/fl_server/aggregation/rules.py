@@ -16,7 +16,7 @@ from fl_shared.settings import Catalogue, Count, Named, Option
 Combiner = Callable[[Tensor], np.ndarray]
 """Gives one tensor's combined values, flat."""
 
-CACHE_BLOCK = 1 << 17
+CACHE_BLOCK = 1 << 19
 """Elements that are summed at a time: few enough that the running sum stays in the cache."""
 STACK_BUDGET = 1 << 22
 """Elements in memory where a rule needs the same block of every update at once."""
