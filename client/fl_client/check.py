@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from fl_client.gradcheck import Differentiable, check_probe
 from fl_client.round import Recipe, Round
 from fl_client.task import Task
+from fl_shared.console import format_figures
 from fl_shared.errors import DeviceError, TaskError
 from fl_shared.layout import DTYPES, Layout
 from fl_shared.metrics import to_figures, to_sums
@@ -86,5 +87,4 @@ def _check_evaluation(task: Task, round: Round) -> str:
     if not task.can_evaluate():
         return "evaluation: none; give val_data for this site to report figures"
     figures = to_figures([], to_sums(task.evaluate(round)))
-    shown = (f"{k} {'undefined' if v is None else format(v, '.4g')}" for k, v in figures.items())
-    return f"evaluation: {', '.join(shown) or 'no figures'}"
+    return f"evaluation: {format_figures(figures) or 'no figures'}"

@@ -245,7 +245,7 @@ class Daemon:
             name=self.config.name,
             task=self.config.task.name,
             framework=self.traits.framework,
-            evaluates=self.traits.evaluates and self.site.releases("losses", "metrics"),
+            evaluates=self.traits.evaluates and self.site.releases_figures,
             device=learner.task.device if learner else self.traits.device,
             # Under DP-SGD the peak follows the largest Poisson sample, so it stays here.
             peak_memory=learner.task.peak_memory() if learner and not ledger else None,

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol, cast
 
-from fl_shared.errors import ConfigError, DeviceError, require
+from fl_shared.errors import ConfigError, DeviceError, install_hint, require
 from fl_shared.settings import unknown
 
 # TensorFlow and JAX read these once, maybe as a task's file imports them. Without the last two,
@@ -133,7 +133,7 @@ def _describe(framework: str) -> Iterator[str]:
     library = _library_of(framework)
     title = framework if framework == library else f"{framework} on {library}"
     if not _is_installed(framework):
-        yield f"{title}: not installed; in fedlane's folder, run: pip install '.[{library}]'"
+        yield f"{title}: not installed; {install_hint(library)}"
         return
     try:
         version = importlib.import_module(library).__version__

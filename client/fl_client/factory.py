@@ -18,7 +18,7 @@ from fl_client.devices import FRAMEWORKS, devices_of, resolve_device
 from fl_client.round import Context
 from fl_client.task import Task
 from fl_client.task_files import import_file, make_importable
-from fl_shared.errors import ConfigError, DeviceError, FedlaneError, TaskError
+from fl_shared.errors import ConfigError, DeviceError, FedlaneError, TaskError, install_hint
 from fl_shared.settings import unknown
 
 Factory = Callable[..., Any]
@@ -77,8 +77,7 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
-        install = f"pip install '.[{_EXTRAS[error.name]}]'"
-        return f"{error.name} is not installed; in fedlane's folder, run: {install}"
+        return f"{error.name} is not installed; {install_hint(_EXTRAS[error.name])}"
     cause = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
     own = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""

@@ -54,9 +54,13 @@ class Site:
         self._job: str | None = None
         self._kept: _Kept | None = None
 
-    def releases(self, *kinds: str) -> bool:
-        """Whether the site's privacy rule lets any of these leave."""
-        return self.config.privacy is None or any(k in self.config.privacy.release for k in kinds)
+    def releases(self, kind: str) -> bool:
+        """Whether the site's privacy rule lets this leave."""
+        return self.config.privacy is None or kind in self.config.privacy.release
+
+    @property
+    def releases_figures(self) -> bool:
+        return self.releases("losses") or self.releases("metrics")
 
     def answer(
         self, brief: Brief, assignment: Assignment, inputs: Inputs, download_seconds: float = 0
@@ -152,7 +156,7 @@ class Site:
         return self._kept
 
     def _evaluate(self, brief: Brief, assignment: Assignment, inputs: Inputs) -> Arrays:
-        if not self.releases("losses", "metrics"):
+        if not self.releases_figures:
             return {}
         state = self._state(brief.id, assignment.counted)
         sums = self._prepare(brief, inputs).evaluate(assignment.round, inputs.model, state)

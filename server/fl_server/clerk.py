@@ -110,8 +110,8 @@ class Clerk:
         if keep := settings.keep_versions:
             if settings.buffer and not progress.ended:
                 keep = max(keep, settings.buffer.max_staleness + 1)
-            best = progress.best.round if progress.best else progress.round
-            self.store.drop_versions(run.id, before=progress.round + 1 - keep, but=best)
+            oldest = progress.round + 1 - keep
+            self.store.drop_versions(run.id, before=oldest, but=progress.best_round)
         extras = [version.state, version.patch, version.control] if version else []
         if keep or any(extras) or progress.ended:
             files = [*self.store.versions(run.id).values(), *extras, progress.resident]

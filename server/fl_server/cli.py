@@ -10,6 +10,7 @@ from fl_server.status import show_status
 from fl_server.whereabouts import STATE_DIR, StateDir, Whereabouts, finds_server
 from fl_shared.console import JsonLogs, new_app, run_command, start_logging
 from fl_shared.errors import ConfigError, FedlaneError
+from fl_shared.limits import DEAD_AFTER
 
 app = new_app("Run a federation's server, and work with it.")
 
@@ -27,7 +28,9 @@ def run(
     tls_key: Annotated[Path | None, Option(help="Its key, if that is in another file.")] = None,
     no_auth: Annotated[bool, Option("--no-auth", help="No tokens; loopback only.")] = False,
     once: Annotated[bool, Option("--once", help="Exit when the job ends.")] = False,
-    dead_after: Annotated[float, Option(min=0.5, help="A site's longest silence, in s.")] = 15,
+    dead_after: Annotated[
+        float, Option(min=0.5, help="A site's longest silence, in s.")
+    ] = DEAD_AFTER,
     json_logs: JsonLogs = False,
     tensorboard: Annotated[Path | None, Option(help="A folder to write curves to.")] = None,
     mlflow: Annotated[str | None, Option(metavar="URI", help="A tracker to log curves to.")] = None,

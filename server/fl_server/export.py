@@ -18,8 +18,7 @@ def find_version(store: Store, run: Run, version: str) -> tuple[int, File]:
     progress, kept = run.progress, store.versions(run.id)
     if not kept:
         raise NotFound(f"job {run.job.name} has no model yet; see `fl-server status`")
-    best = progress.best.round if progress.best else progress.round
-    named = {"latest": progress.round, "best": best}
+    named = {"latest": progress.round, "best": progress.best_round}
     number = named[version] if version in named else int(version)
     if number not in kept:
         raise NotFound(

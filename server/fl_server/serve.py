@@ -17,7 +17,6 @@ from typing import Any
 import uvicorn
 
 from fl_server.api import ADDRESS_FILE
-from fl_server.coordinator.coordinator import DEAD_AFTER
 from fl_server.coordinator.run import Run
 from fl_server.http.app import create_app
 from fl_server.http.callers import Server
@@ -52,7 +51,7 @@ class Options:
     tls_key: Path | None = None
     no_auth: bool = False
     once: bool = False
-    dead_after: float = DEAD_AFTER
+    dead_after: float = limits.DEAD_AFTER
     listeners: Sequence[Listener] = ()
     first_steps: str | None = None
 

@@ -32,11 +32,13 @@ class StorageError(FedlaneError):
     """A state folder or a file in it cannot be used."""
 
 
+def install_hint(extra: str) -> str:
+    return f"in fedlane's folder, run: pip install '.[{extra}]'"
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import a module that needs one of fedlane's extras, or say how to install that extra."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"{error.name} is not installed; in fedlane's folder, run: pip install '.[{extra}]'"
-        ) from error
+        raise ConfigError(f"{error.name} is not installed; {install_hint(extra)}") from error

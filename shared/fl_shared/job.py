@@ -69,8 +69,7 @@ class Train(Settings):
         for transform in self.gradient_transforms + self.update_transforms:
             if transform.name not in self.plugins:
                 TRANSFORMS.build(transform)
-        plain = optimizer.name == "sgd" and not optimizer.config()["momentum"] and optimizer.lr
-        if self.scaffold and not plain:
+        if self.scaffold and not (optimizer.is_plain and optimizer.lr):
             raise ValueError("scaffold is defined for plain steps; use sgd with no momentum")
         return self
 
@@ -201,6 +200,16 @@ class Job(Settings):
         if not (self.rounds or self.init or self.table):
             raise ValueError("rounds is 0; raise it, or give an init to evaluate")
         return self
+
+    @property
+    def hides_sites(self) -> bool:
+        """True if the server may learn nothing of a single site, such as its statistics."""
+        return self.aggregate.secure or self.privacy is not None
+
+    @property
+    def only_looks(self) -> bool:
+        """True for a statistics job, which has no model."""
+        return not self.rounds and not self.init
 
     def as_written(self) -> dict[str, Any]:
         """Only the keys that were set, so that an older site can take any job it understands."""

@@ -12,6 +12,11 @@ class Optimizer(Option):
     weight_decay: NonNegative = 0.0
     """Added to the gradient as an L2 penalty; only `adamw` decouples it."""
 
+    @property
+    def is_plain(self) -> bool:
+        """True if a step is the gradient times the rate."""
+        return isinstance(self, Sgd) and not self.momentum
+
 
 class Sgd(Optimizer):
     name = "sgd"

@@ -282,9 +282,6 @@ class _Function(Transform):
             )
         return Vector(result), state
 
-    def config(self) -> dict[str, Any]:
-        return self.named.model_dump()
-
 
 def build_chain(configs: Sequence[Named], own: Mapping[str, Any] = {}) -> Chain:
     """`own` holds users' transforms: subclasses, or functions `f(vector, step, **params)`."""

@@ -80,7 +80,7 @@ class Result:
 
 
 def collect_result(store: Store, run: Run) -> Result:
-    models, best = {}, run.progress.best.round if run.progress.best else run.progress.round
+    models, best = {}, run.progress.best_round
     wanted = {MODEL_FILE: "latest"} | ({BEST_FILE: "best"} if best != run.progress.round else {})
     for name, version in wanted.items() if run.progress.version else ():
         content = bytearray().join(model_bytes(store, run, find_version(store, run, version)[1]))

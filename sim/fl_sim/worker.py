@@ -136,7 +136,7 @@ class _Sites:
 
 def _introduce(site: Site) -> Introduction:
     traits = site.source.traits(site.context, private=site.config.privacy is not None)
-    evaluates = traits.evaluates and site.releases("losses", "metrics")
+    evaluates = traits.evaluates and site.releases_figures
     cards = _count_cards(traits.framework) if traits.device.startswith("cuda") else 0
     return Introduction(replace(traits, evaluates=evaluates), cards)
 

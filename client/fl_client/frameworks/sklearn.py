@@ -96,8 +96,8 @@ class SklearnTask(Task):
             np.copyto(vars(self.model)[name], array)
 
     def check_recipe(self, recipe: Recipe) -> None:
-        plain = recipe.optimizer.name == "sgd" and not recipe.optimizer.config()["momentum"]
-        if type(self).train is SklearnTask.train and (recipe.transform_gradients or not plain):
+        is_plain = recipe.optimizer.is_plain and not recipe.transform_gradients
+        if type(self).train is SklearnTask.train and not is_plain:
             raise TaskError(
                 "scikit-learn takes plain steps only;"
                 " use sgd with no momentum, gradient_transforms or scaffold"

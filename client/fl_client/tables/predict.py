@@ -16,6 +16,7 @@ from fl_client.tables.files import TEXT, Sheet, read_sheet
 from fl_client.tables.model import Network
 from fl_client.tables.settings import FileFormat
 from fl_shared.errors import ConfigError, require
+from fl_shared.export import MODEL_FILE, PLAN_FILE
 from fl_shared.files import publish, scratch_file
 from fl_shared.settings import parse
 from fl_shared.tables.labels import NUMBERS
@@ -56,10 +57,10 @@ def predict(
 
 
 def _load(folder: Path) -> Network:
-    path = folder / "preprocessing.json"
+    path = folder / PLAN_FILE
     try:
         network = Network(parse(Plan, json.loads(path.read_bytes()), str(path)))
-        path = folder / "model.safetensors"
+        path = folder / MODEL_FILE
         network.load(safetensors.numpy.load(path.read_bytes()))
     except OSError as error:
         raise ConfigError(

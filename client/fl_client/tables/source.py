@@ -43,16 +43,15 @@ class TableSource:
         question = parse(Question, payload, "bad statistics request", ProtocolError)
         if not set(question.edges or ()) <= {*table.numeric, table.target}:
             raise ProtocolError("bad statistics request: it names a column that the job does not")
-        only_looks = not job.rounds and not job.init
-        released = released and not job.aggregate.secure and not job.privacy
-        if not released and not only_looks and table.unlisted():
+        released = released and not job.hides_sites
+        if not released and not job.only_looks and table.unlisted():
             raise TaskError(
                 "this site's privacy rule withholds its statistics;"
                 f" add to the job's [table]: {table.unlisted()}"
             )
         cells = self._read(self._path, table)
         count = len(cells.rows)
-        rows = np.arange(count) if only_looks else np.flatnonzero(~self.held_out(count))
+        rows = np.arange(count) if job.only_looks else np.flatnonzero(~self.held_out(count))
         summariser = Summariser(cells, rows, self._config.min_count)
         if not released:
             record = Record(rows=len(rows))

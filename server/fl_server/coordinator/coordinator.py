@@ -13,9 +13,9 @@ from fl_server.coordinator.records import JobRecord, SiteRecord
 from fl_server.coordinator.roster import Roster
 from fl_server.coordinator.run import Run, Steps
 from fl_shared.errors import FedlaneError, StorageError
+from fl_shared.limits import DEAD_AFTER
 from fl_shared.messages import Excuse, Join, Work
 
-DEAD_AFTER = 15.0
 RETRY_SECONDS = 2.0
 STALL_SECONDS = 6.0
 """Longer than a site waits before it repeats a request."""

@@ -18,7 +18,7 @@ def course(run: Run) -> Steps[None]:
     job = run.job
     if run.progress.version is None:
         yield from agree_on_table(run)
-        if not (job.rounds or job.init):
+        if job.only_looks:
             return (yield from end(run, "finished"))
         yield from found_model(run)
     yield Inspect()

@@ -78,6 +78,11 @@ class Progress(BaseModel):
     def ended(self) -> bool:
         return self.state not in ("waiting", "running")
 
+    @property
+    def best_round(self) -> int:
+        """The latest, while no version has been scored."""
+        return self.best.round if self.best else self.round
+
 
 class JobRecord(BaseModel):
     brief: Brief

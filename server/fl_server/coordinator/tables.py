@@ -23,11 +23,11 @@ def refuse_unlisted(job: Job, plan: Json | None = None) -> None:
     if plan is not None:
         if key := parse(Plan, plan, "preprocessing.json").misfit(table):
             raise ConfigError(f"table: {key} is not that of the init's job; make them the same")
-    elif _hides_sites(job) and _only_looks(job):
+    elif job.hides_sites and job.only_looks:
         raise ConfigError(
             "a statistics job shows each site's figures; remove secure and [privacy] from it"
         )
-    elif _hides_sites(job) and table.unlisted():
+    elif job.hides_sites and table.unlisted():
         raise ConfigError(
             "with secure or [privacy], no site tells its statistics;"
             f" add to [table]: {table.unlisted()}"
@@ -39,7 +39,7 @@ def check_record(job: Job, payload: Json, record: Json) -> None:
     answer = parse(Record, record, "bad statistics", ProtocolError)
     if answer.columns and (edges or answer.columns.keys() != set(table.columns)):
         raise ProtocolError("bad statistics: the columns are not those that were asked for")
-    if not answer.columns and not edges and not _only_looks(job) and table.unlisted():
+    if not answer.columns and not edges and not job.only_looks and table.unlisted():
         raise ProtocolError(f"the statistics are withheld; add to [table]: {table.unlisted()}")
     if any(summary.values > answer.rows for summary in answer.columns.values()):
         raise ProtocolError("bad statistics: a column has more values than the table has rows")
@@ -55,12 +55,12 @@ def survey(job: Job, ask: Ask, plan: Json | None = None) -> Generator[Any, Any, 
     """
     table = _table_of(job)
     refuse_unlisted(job, plan)
-    records = {} if plan or _hides_sites(job) else (yield from _ask(ask, Question()))
+    records = {} if plan or job.hides_sites else (yield from _ask(ask, Question()))
     told = {name: record for name, record in records.items() if record.columns}
     summaries = {name: [r.columns[name] for r in told.values()] for name in table.columns}
     regression = _is_regression(table, summaries[table.target])
     report = _report(table, records, regression)
-    if not _only_looks(job) or plan:
+    if not job.only_looks or plan:
         return plan or _plan(table, records, summaries, regression), report
     if edges := _edges(report):
         _add_histograms(report, edges, (yield from _ask(ask, Question(edges=edges))))
@@ -70,14 +70,6 @@ def survey(job: Job, ask: Ask, plan: Json | None = None) -> Generator[Any, Any, 
 def _table_of(job: Job) -> Table:
     assert job.table is not None
     return job.table
-
-
-def _hides_sites(job: Job) -> bool:
-    return job.aggregate.secure or job.privacy is not None
-
-
-def _only_looks(job: Job) -> bool:
-    return not job.rounds and not job.init
 
 
 def _ask(ask: Ask, question: Question) -> Generator[Any, Any, dict[str, Record]]:

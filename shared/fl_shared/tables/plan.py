@@ -5,8 +5,9 @@ The export holds it as `preprocessing.json`.
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
+from fl_shared.messages import Message
 from fl_shared.tables.settings import (
     CATEGORIES,
     COLUMNS,
@@ -23,13 +24,7 @@ from fl_shared.tables.settings import (
 Label = Annotated[str, Field(min_length=1, max_length=TEXT_LENGTH)]
 
 
-class Part(BaseModel):
-    """Unknown fields are ignored, so that either side can be newer than the other."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class Numeric(Part):
+class Numeric(Message):
     """A value is clipped to the bounds, and becomes (value - mean) / scale. A gap becomes 0."""
 
     name: Column
@@ -38,14 +33,14 @@ class Numeric(Part):
     bounds: Bounds | None = None
 
 
-class Categorical(Part):
+class Categorical(Message):
     """A value becomes a 1 in its category's place. A gap, or any other value, sets none."""
 
     name: Column
     categories: list[Label] = Field(max_length=CATEGORIES)
 
 
-class Classes(Part):
+class Classes(Message):
     name: Column
     classes: list[Label] = Field(min_length=2, max_length=CATEGORIES)
     merged: dict[Label, Label] = Field(default={})
@@ -58,7 +53,7 @@ class Classes(Part):
         return self
 
 
-class Plan(Part):
+class Plan(Message):
     format: Literal[1] = 1
     numeric: list[Numeric] = Field(max_length=COLUMNS)
     categorical: list[Categorical] = Field(max_length=COLUMNS)

@@ -5,7 +5,8 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from fl_shared import limits
-from fl_shared.tables.plan import Label, Part
+from fl_shared.messages import Message
+from fl_shared.tables.plan import Label
 from fl_shared.tables.settings import CATEGORIES, COLUMNS, MAGNITUDE, Column
 
 EDGES = 32
@@ -14,17 +15,17 @@ Rows = Annotated[int, Field(ge=0, le=limits.EXAMPLES, strict=True)]
 Edges = Annotated[list[float], Field(min_length=1, max_length=EDGES)]
 
 
-class Question(Part):
+class Question(Message):
     edges: Annotated[dict[Column, Edges], Field(max_length=COLUMNS + 1)] | None = None
     """Asks for histograms with these edges, and not for summaries."""
 
 
-class Moments(Part):
+class Moments(Message):
     mean: Annotated[float, Field(ge=-MAGNITUDE, le=MAGNITUDE)]
     std: Annotated[float, Field(ge=0, le=2 * MAGNITUDE)]
 
 
-class Summary(Part):
+class Summary(Message):
     """One column at one site. A target of unknown kind may have both moments and counts."""
 
     values: Rows
@@ -40,7 +41,7 @@ class Summary(Part):
         return self
 
 
-class Record(Part):
+class Record(Message):
     """A site that withholds its statistics fills in the rows alone."""
 
     rows: Annotated[Rows, Field(ge=1)]
