@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from fl_server.api import Federation
+from fl_server.tables.text import format_report
 from fl_shared.console import format_figures
 from fl_shared.link import Unreachable
-from fl_shared.tables.report import format_report
 
 WATCH_SECONDS = 1
 

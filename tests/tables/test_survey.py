@@ -7,8 +7,8 @@ import pytest
 
 from fl_client.round import Context
 from fl_server.coordinator.tables import check_record, refuse_unlisted
+from fl_server.tables.text import format_report
 from fl_shared.errors import ConfigError, DataError, ProtocolError, TaskError
-from fl_shared.tables.report import format_report
 from tests.tables.kit import LISTS, examples_of, make_job, patients, run_survey, sites_of, task_of
 
 SECURE = {"aggregate": {"secure": True}}

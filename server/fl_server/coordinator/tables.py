@@ -1,19 +1,18 @@
-"""The statistics exchanges of a table job, and the plan and report that follow from them."""
+"""The statistics exchanges of a table job, and the plan that follows from them."""
 
-import math
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
+from fl_server.tables.pooling import pool_counts, pool_moments
+from fl_server.tables.report import Json, add_histograms, build_report, histogram_edges
 from fl_shared.errors import ConfigError, ProtocolError
 from fl_shared.job import Job
 from fl_shared.settings import parse
 from fl_shared.tables.labels import label_of
 from fl_shared.tables.plan import Plan
-from fl_shared.tables.pooling import describe, pool_counts, pool_moments, remarks
 from fl_shared.tables.records import Question, Record, Summary
 from fl_shared.tables.settings import MAGNITUDE, Table
 
-Json = dict[str, Any]
 Ask = Callable[[Json], Generator[Any, Any, Mapping[str, Json]]]
 
 
@@ -59,11 +58,11 @@ def survey(job: Job, ask: Ask, plan: Json | None = None) -> Generator[Any, Any, 
     told = {name: record for name, record in records.items() if record.columns}
     summaries = {name: [r.columns[name] for r in told.values()] for name in table.columns}
     regression = _is_regression(table, summaries[table.target])
-    report = _report(table, records, regression)
+    report = build_report(table, records, regression)
     if not job.only_looks or plan:
         return plan or _plan(table, records, summaries, regression), report
-    if edges := _edges(report):
-        _add_histograms(report, edges, (yield from _ask(ask, Question(edges=edges))))
+    if edges := histogram_edges(report):
+        add_histograms(report, edges, (yield from _ask(ask, Question(edges=edges))))
     return {}, report
 
 
@@ -126,78 +125,3 @@ def _classes(table: Table, targets: list[Summary]) -> Json:
         )
     merged = {value: name for name, group in groups.items() for value in group if value != name}
     return {"name": table.target, "classes": list(groups), "merged": merged}
-
-
-def _report(table: Table, records: Mapping[str, Record], regression: bool) -> Json:
-    numeric = {*table.numeric, table.target} if regression else set(table.numeric)
-
-    def part(*members: Record) -> Json:
-        told = [record for record in members if record.columns]
-        rows = sum(record.rows for record in told)
-        columns = {
-            name: describe([record.columns[name] for record in told], rows, name in numeric)
-            for name in (table.columns if told else [])
-        }
-        return {"rows": sum(record.rows for record in members), "columns": columns}
-
-    sites = {site: part(record) for site, record in records.items()}
-    told = {site: found["columns"] for site, found in sites.items() if found["columns"]}
-    notes = [
-        _note(site, None, "it withholds its statistics, so the pooled ones leave it out")
-        for site in sites
-        if site not in told
-    ]
-    for name in table.columns:
-        found = remarks({site: columns[name] for site, columns in told.items()})
-        notes += [_note(site, name, text) for site, text in found]
-    for site, columns in told.items():
-        target = columns[table.target]
-        if target["gaps"]:
-            notes.append(
-                _note(site, table.target, f"{target['gaps']} rows with a gap do not train")
-            )
-        if len(target.get("counts", ())) == 1:
-            notes.append(_note(site, table.target, "it names only one class"))
-    return {
-        "target": table.target,
-        "sites": sites,
-        "pooled": part(*records.values()),
-        "notes": notes,
-    }
-
-
-def _note(site: str, column: str | None, text: str) -> Json:
-    place = f"{column} at {site}" if column else site
-    return {"site": site, "column": column, "text": f"{place}: {text}"}
-
-
-def _edges(report: Json) -> dict[str, list[float]]:
-    """Round edges that span three standard deviations to either side of the pooled mean."""
-    edges = {}
-    for name, column in report["pooled"]["columns"].items():
-        if "mean" in column:
-            mean = column["mean"]
-            std = max(column["std"], 1e-9 * abs(mean), 1 / MAGNITUDE) if column["std"] else None
-            std = std or abs(mean) + 1
-            power = math.floor(math.log10(std / 4))
-            step = next(n * 10.0**power for n in (1, 2, 5, 10) if n * 10.0**power >= std / 4)
-            first, last = math.floor((mean - 3 * std) / step), math.ceil((mean + 3 * std) / step)
-            edges[name] = [round(n * step, -power) for n in range(first, last + 1)]
-    return edges
-
-
-def _add_histograms(
-    report: Json, edges: Mapping[str, list[float]], records: Mapping[str, Record]
-) -> None:
-    for name in edges:
-        histograms = []
-        for site, part in report["sites"].items():
-            if "mean" not in part["columns"].get(name, ()):
-                continue
-            if site in records and name in records[site].histograms:
-                histograms.append(records[site].histograms[name])
-                part["columns"][name]["histogram"] = histograms[-1]
-            else:
-                report["notes"].append(_note(site, name, "the pooled histogram leaves it out"))
-        total = [sum(counts) for counts in zip(*histograms, strict=True)]
-        report["pooled"]["columns"][name] |= {"edges": edges[name], "histogram": total}
