@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fl_server.coordinator.exchange import Answer, Exchange
-from fl_server.coordinator.secure import check_secure_answer, largest_secure_answer
 from fl_server.coordinator.tables import check_record
+from fl_server.secure_admission import check_secure_answer, largest_secure_answer
 from fl_shared import limits
 from fl_shared.codecs import PLAIN
 from fl_shared.contents import check_table

@@ -7,11 +7,11 @@ from typing import Any
 
 from fl_server.aggregation.private import NoisyMean
 from fl_server.aggregation.rules import RULES, Rule, build_rule
-from fl_server.coordinator.secure import check_secure_job
 from fl_server.coordinator.stopping import epsilon_after
 from fl_shared.errors import ConfigError
 from fl_shared.job import Job
 from fl_shared.plugins import installed, load_plugins
+from fl_shared.secure.fixed_point import MOST_SITES
 from fl_shared.settings import Named, unknown
 from fl_shared.transforms import TRANSFORMS, Chain, build_chain
 
@@ -43,8 +43,6 @@ def build_algorithm(job: Job, own: Own) -> Algorithm:
     rule = build_rule(settings.rule, rules)
     if conflict := next(_conflicts(job, rule), None):
         raise ConfigError(conflict)
-    if settings.secure:
-        check_secure_job(job)
     if job.privacy:
         rule = NoisyMean(privacy=job.privacy, population=job.clients.to_start)
     return Algorithm(rule, build_chain(settings.transforms, {**transforms, **own.transforms}))
@@ -103,6 +101,11 @@ def _conflicts(job: Job, rule: Rule) -> Iterator[str]:
         yield f"{other_rule} needs {rule.least_updates} updates a round, not {updates}; raise {key}"
     if settings.buffer and clients.names is not None and updates > len(set(clients.names)):
         yield f"a buffer of {updates} needs as many sites; add names, or lower the buffer's size"
+    if settings.secure and clients.quorum < 2:
+        key = "min" if clients.min < 2 else "per_round"
+        yield f"a secure sum over one site hides nothing; raise {key} to 2 or more"
+    if settings.secure and max(clients.quorum, clients.per_round or 0) > MOST_SITES:
+        yield f"a secure sum takes at most {MOST_SITES} sites; set per_round to that or less"
     if job.privacy and not clients.wait_for:
         yield (
             "[privacy] divides the sum by sample_rate * wait_for;"

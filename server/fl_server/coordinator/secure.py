@@ -1,4 +1,4 @@
-"""The server's course through one secure sum (Bonawitz et al. 2017), and what it checks."""
+"""The server's course through one secure sum (Bonawitz et al. 2017)."""
 
 from collections import Counter
 from itertools import count
@@ -8,14 +8,9 @@ from uuid import uuid4
 from fl_server.coordinator.actions import FixedSum, Gathered, Harden, Reopen, Unmasking
 from fl_server.coordinator.exchange import Answer, Exchange, Payloads, some_of
 from fl_server.coordinator.run import Run, Steps
-from fl_shared import limits
-from fl_shared.contents import check_table
-from fl_shared.errors import ConfigError, FedlaneError, ProtocolError
-from fl_shared.job import Job
-from fl_shared.layout import Spec
-from fl_shared.messages import Brief, Kind
-from fl_shared.secure.fixed_point import MOST_SITES, Scale, grid_of_sums, summed_tensors
-from fl_shared.secure.keys import KeyPair, new_secret
+from fl_shared.errors import FedlaneError, ProtocolError
+from fl_shared.messages import Kind
+from fl_shared.secure.fixed_point import MOST_SITES, Scale
 from fl_shared.secure.stages import (
     Delivery,
     Envelopes,
@@ -74,7 +69,7 @@ class _Masking:
                 continue
             exchange = yield from self._ask(self.kind, _deliveries(group, sealed, scale))
             answers = exchange.in_order
-            if is_guess and any(_record(Masked, answer).misfit for answer in answers):
+            if is_guess and any(record_of(Masked, answer).misfit for answer in answers):
                 cohort, scale, is_guess = sorted(exchange.answers), self._wide_scale(answers), False
                 continue
             answers = self._usable(answers)
@@ -104,7 +99,7 @@ class _Masking:
     def _form_group(self, cohort: list[str]) -> Steps[Group]:
         opening = Opening(sum=uuid4().hex, kind=self.kind)
         exchange = yield from self._ask("keys", dict.fromkeys(cohort, opening.model_dump()))
-        keys = {answer.site: _record(PublicKeys, answer) for answer in exchange.in_order}
+        keys = {answer.site: record_of(PublicKeys, answer) for answer in exchange.in_order}
         for name in sorted(keys, key=lambda name: -keys[name].min_peers):
             if (wanted := keys[name].min_peers) >= len(keys):
                 del keys[name]
@@ -135,7 +130,7 @@ class _Masking:
         return [weigh(a.contribution.examples) if self.kind == "train" else 1 for a in answers]
 
     def _usable(self, answers: list[Answer]) -> list[Answer]:
-        records = {answer.site: _record(Masked, answer) for answer in answers}
+        records = {answer.site: record_of(Masked, answer) for answer in answers}
         models = Counter(record.model_sha256 for record in records.values())
         for name, record in records.items():
             if record.misfit:
@@ -151,7 +146,7 @@ class _Masking:
 
 
 def _deliveries(group: Group, shares: Exchange, scale: Scale) -> Payloads:
-    sent = {answer.site: _record(Envelopes, answer).sealed for answer in shares.in_order}
+    sent = {answer.site: record_of(Envelopes, answer).sealed for answer in shares.in_order}
     return {
         name: Delivery(
             sum=group.sum, scale=scale, sealed={p: sent[p][name] for p in sent if p != name}
@@ -170,7 +165,7 @@ def _collect_shares(run: Run, fixed: FixedSum) -> Steps[dict[str, Revealed]]:
     for attempt in count():
         asked = [name for name in fixed.sizes if name not in revealed and name not in refused]
         exchange = yield from run.ask("unmask", fixed.round, asked, dict.fromkeys(asked, request))
-        revealed |= {answer.site: _record(Revealed, answer) for answer in exchange.in_order}
+        revealed |= {answer.site: record_of(Revealed, answer) for answer in exchange.in_order}
         # A refusal lasts for this sum. The site may well take part in the next.
         refused |= {name: run.unfit.pop(name) for name in exchange.excused if name in run.unfit}
         missing = fixed.group.threshold - len(revealed)
@@ -189,59 +184,5 @@ def _collect_shares(run: Run, fixed: FixedSum) -> Steps[dict[str, Revealed]]:
     return revealed
 
 
-def _record(model: type[Model], answer: Answer) -> Model:
+def record_of(model: type[Model], answer: Answer) -> Model:
     return parse(model, answer.contribution.record, "bad record of a secure sum", ProtocolError)
-
-
-def check_secure_job(job: Job) -> None:
-    if job.clients.quorum < 2:
-        key = "min" if job.clients.min < 2 else "per_round"
-        raise ConfigError(f"a secure sum over one site hides nothing; raise {key} to 2 or more")
-    if max(job.clients.quorum, job.clients.per_round or 0) > MOST_SITES:
-        raise ConfigError(
-            f"a secure sum takes at most {MOST_SITES} sites; set per_round to that or less"
-        )
-
-
-def largest_secure_answer(brief: Brief, kind: Kind) -> int:
-    if kind == "train":
-        return sum(spec.nbytes for spec in _masked_update(brief, Scale()))
-    return limits.SUMS_BYTES if kind == "evaluate" else 0
-
-
-def check_secure_answer(brief: Brief, exchange: Exchange, answer: Answer) -> None:
-    """Only the form can be checked: a masked value is any word at all."""
-    payload, specs = exchange.payloads[answer.site], answer.arrays.specs
-    match exchange.kind:
-        case "keys":
-            keys, probe = _record(PublicKeys, answer), KeyPair(new_secret())
-            if probe.agree(keys.channel, b"") == probe.agree(keys.mask, b""):
-                raise ProtocolError("its two public keys are the same")
-        case "shares":
-            if _record(Envelopes, answer).sealed.keys() != payload["keys"].keys() - {answer.site}:
-                raise ProtocolError("it did not seal one envelope for each peer")
-        case "unmask":
-            shares = _record(Revealed, answer)
-            if [sorted(shares.seeds), sorted(shares.mask_keys)] != [
-                payload["names"],
-                payload["dropped"],
-            ]:
-                raise ProtocolError("it did not give one share for each site of the sum")
-        case _ if _record(Masked, answer).misfit:
-            check_table(specs, [])
-        case "train":
-            check_table(specs, _masked_update(brief, Scale(**payload["scale"])))
-        case _ if len(specs) > limits.FIGURES:
-            raise ProtocolError(f"an evaluation has at most {limits.FIGURES} figures; report fewer")
-        case _:
-            check_table(specs, map(_masked_sums, specs.values()))
-
-
-def _masked_update(brief: Brief, scale: Scale) -> list[Spec]:
-    assert brief.layout
-    return [scale.grid(tensor).masked(tensor) for tensor in summed_tensors(brief.job, brief.layout)]
-
-
-def _masked_sums(sent: Spec) -> Spec:
-    plain = Spec(name=sent.name, dtype="float64", shape=sent.shape[:-1])
-    return grid_of_sums(plain.size).masked(plain)
