@@ -32,7 +32,7 @@ def course(run: Run) -> Steps[None]:
 
 
 def agree_on_table(run: Run) -> Steps[None]:
-    if run.job.table is None:
+    if run.job.table is None or run.progress.surveyed:
         return
 
     def ask(payload: dict[str, Any]) -> Steps[dict[str, Any]]:
@@ -40,13 +40,13 @@ def agree_on_table(run: Run) -> Steps[None]:
         while True:
             cohort = yield from run.enough_sites(run.job.clients.to_start)
             exchange = yield from run.ask("statistics", 0, cohort, dict.fromkeys(cohort, payload))
-            if len(exchange.answers) >= run.job.clients.min:
+            if len(exchange.answers) >= min(run.job.clients.min, run.job.clients.to_start):
                 return {answer.site: answer.contribution.record for answer in exchange.in_order}
             yield from run.pause(attempt := attempt + 1, exchange.topic, exchange.excused)
 
     plan, report = yield from survey(run.job, ask, run.brief.plan if run.job.init else None)
     brief = run.brief.model_copy(update={"plan": plan})
-    yield from run.save(Save(run.progress, brief=brief, statistics=report))
+    yield from run.save(Save(run.next_progress(surveyed=True), brief=brief, statistics=report))
 
 
 def found_model(run: Run) -> Steps[None]:

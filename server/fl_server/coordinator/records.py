@@ -55,6 +55,8 @@ class Progress(BaseModel):
     reason: str | None = None
     submitted_at: float
     ended_at: float | None = None
+    surveyed: bool = False
+    """True once a table job's plan is fixed, since sites may then have built on it."""
     round: int = 0
     version: Version | None = None
     resident: File | None = None

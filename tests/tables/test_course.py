@@ -1,0 +1,54 @@
+"""The survey as the coordinator holds it, with a real store and no network."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from fl_server.clerk import Clerk
+from fl_server.coordinator.coordinator import Coordinator
+from fl_server.coordinator.exchange import Answer
+from fl_server.store import Store
+from fl_shared.messages import Contribution, Join
+from fl_shared.tensorfile import serialize
+from tests.tables.kit import make_job, patients, sites_of
+
+
+@pytest.fixture
+def clerk(tmp_path):
+    with closing(Store(tmp_path)) as store:
+        yield Clerk(store)
+
+
+def start_with(clerk, sites):
+    """Run the stored job until it asks for the first model. Gives its plan and its report."""
+    coordinator = Coordinator(lambda: 0.0, clerk.store.jobs())
+    (run,) = coordinator.runs.values()
+    for name in sites:
+        coordinator.join(Join(name=name, task="default", framework="torch", evaluates=False))
+    for _ in range(10):
+        for _, action in coordinator.advance():
+            coordinator.done(run, clerk.perform(run, action))
+        for name, exchange in list(run.seats.items()):
+            if exchange.kind == "layout":
+                return run.brief.plan, clerk.store.statistics(run.id)
+            record = sites[name].statistics(run.job, exchange.payloads[name], True)
+            run.accept(Answer(name, Contribution(record=record), None, size=1))
+    pytest.fail(f"the job is {run.state}: {run.waiting_for or run.progress.reason}")
+
+
+@pytest.mark.parametrize("has_init", [False, True])
+def test_a_restart_before_the_first_model_keeps_the_plan_and_the_report(clerk, tmp_path, has_init):
+    init = clerk.receive_init(serialize({"w": np.zeros(1)})).digest if has_init else None
+    clerk.register(make_job(init=init), 0)
+    sites = sites_of(tmp_path, {"a": patients(), "b": patients(seed=1)})
+    plan, report = start_with(clerk, sites)
+    assert (plan["rows"], list(report["sites"])) == (240, ["a", "b"])
+    late = sites_of(tmp_path, {"c": patients().assign(ward="west")})
+    assert start_with(clerk, sites | late) == (plan, report)
+
+
+def test_the_survey_needs_no_more_sites_than_the_job_starts_with(clerk, tmp_path):
+    clerk.register(make_job(clients={"per_round": 1, "wait_for": 1}), 0)
+    plan, _ = start_with(clerk, sites_of(tmp_path, {"a": patients()}))
+    assert plan["rows"] == 120
