@@ -14,6 +14,8 @@ import xxhash
 from fl_shared.errors import StorageError
 
 PARTIAL = ".partial"
+_SCRATCH = f".fedlane{PARTIAL}"
+"""A state folder may also hold the user's files, so ours must be unmistakable."""
 
 
 def file_name_for(name: str) -> str:
@@ -28,7 +30,7 @@ def file_name_for(name: str) -> str:
 @contextmanager
 def scratch_file(folder: Path) -> Iterator[IO[bytes]]:
     """A new file that only its owner can read. It is removed unless it is published."""
-    file = tempfile.NamedTemporaryFile(suffix=PARTIAL, dir=folder, delete=False)  # noqa: SIM115
+    file = tempfile.NamedTemporaryFile(suffix=_SCRATCH, dir=folder, delete=False)  # noqa: SIM115
     try:
         with file:
             yield file
@@ -85,7 +87,7 @@ def claim_folder(folder: Path, owner: str, patience: float = 1) -> filelock.Base
             f"cannot write to the state folder {folder}: {error.strerror};"
             " give this user write access, or choose another folder"
         ) from None
-    for leftover in folder.rglob(f"*{PARTIAL}"):
+    for leftover in folder.rglob(f"*{_SCRATCH}"):
         leftover.unlink()
     return lock
 

@@ -5,10 +5,13 @@ import resource
 import sqlite3
 import subprocess
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from fl_client.memory import FolderMemory
+from fl_shared.files import claim_folder, scratch_file
 from tests.harness import BIN, free_port, until
 from tests.resilience.kit import (
     filled,
@@ -97,6 +100,19 @@ def test_two_servers_cannot_share_a_folder(shared):
     command = [BIN / "fl-server", "run", "--state-dir", shared.state, "--port", free_port()]
     assert "another server is using" in last_words(shared.spawn("second", command))
     assert shared.get("/v1/status")
+
+
+def test_a_start_removes_its_own_leftovers_and_no_file_of_the_users(tmp_path):
+    memory = FolderMemory(tmp_path)
+    names = ("scans.zip.partial", "fedlane-1.0.tar.gz.partial", "tmpab12cd34.partial")
+    others = {tmp_path / name for name in names}
+    with scratch_file(tmp_path) as file:
+        leftover = Path(file.name)
+    for path in (leftover, *others):
+        path.touch()
+    assert list(memory) == ["format"]
+    claim_folder(tmp_path, "client").release()
+    assert set(tmp_path.glob("*.partial")) == others
 
 
 def test_a_folder_that_the_user_cannot_write_is_named_at_the_start(lab):
