@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from fl_server.coordinator.run import Run
 from fl_server.store import Store
+from fl_shared import limits
 from fl_shared.errors import FedlaneError
 from fl_shared.export import whole_model
 from fl_shared.messages import File
+from fl_shared.tensorfile import views
 
 
 class NotFound(FedlaneError):
@@ -29,10 +33,19 @@ def find_version(store: Store, run: Run, version: str) -> tuple[int, File]:
 
 
 def model_bytes(store: Store, run: Run, model: File) -> Iterator[bytes | memoryview]:
+    """The files are mapped at once, so a download outlasts the pruning of its version."""
     assert run.brief.layout
-    files = [store.shelf(run.id).open(file) for file in (model, run.progress.resident) if file]
-    holders = {name: file for file in files for name in file}
-    return whole_model(run.brief.layout, lambda name: holders[name].blocks(name), run.brief.plan)
+    shelf = store.shelf(run.id)
+    arrays: dict[str, np.ndarray] = {}
+    for file in filter(None, (model, run.progress.resident)):
+        shelf.verify(file.digest)
+        arrays |= views(np.frombuffer(shelf.mapped(file.digest), np.uint8))
+
+    def blocks_of(name: str) -> Iterator[np.ndarray]:
+        flat = arrays[name].reshape(-1).view(np.uint8)
+        return (flat[start : start + limits.MIB] for start in range(0, flat.size, limits.MIB))
+
+    return whole_model(run.brief.layout, blocks_of, run.brief.plan)
 
 
 def model_card(store: Store, run: Run, number: int) -> str:

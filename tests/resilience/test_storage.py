@@ -6,12 +6,17 @@ import sqlite3
 import subprocess
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fl_client.memory import FolderMemory
+from fl_server.export import model_bytes
+from fl_server.store import Store
 from fl_shared.files import claim_folder, scratch_file
+from fl_shared.layout import Layout, Spec, Tensor
+from fl_shared.tensorfile import serialize, views
 from tests.harness import BIN, free_port, until
 from tests.resilience.kit import (
     filled,
@@ -167,3 +172,15 @@ def test_pruning_keeps_the_newest_and_the_best(shared):
     assert shared.model(job, "best")["a"].tolist() == filled(2)["a"].tolist()
     assert len(list((shared.state / "models" / site.job).iterdir())) == 3
     assert not (shared.state / "spool" / site.job).exists()
+
+
+def test_a_download_outlasts_the_pruning_of_its_version(tmp_path):
+    arrays = {"w": np.arange(700_000, dtype=np.float32), "scalar": np.array(0.5)}
+    layout = Layout(tensors=[Tensor(**dict(Spec.of(*a)), role="trainable") for a in arrays.items()])
+    brief, progress = SimpleNamespace(layout=layout, plan=None), SimpleNamespace(resident=None)
+    run = SimpleNamespace(id="0" * 32, brief=brief, progress=progress)
+    with closing(Store(tmp_path)) as store:
+        chunks = model_bytes(store, run, store.shelf(run.id).add(serialize(arrays)))
+        begun = [next(chunks), next(chunks)]
+        store.shelf(run.id).keep_only(set())
+        np.testing.assert_equal(views(b"".join([*begun, *chunks])), arrays)
