@@ -115,12 +115,6 @@ class Best(Settings):
     metric: Name = "loss"
     mode: Literal["min", "max"] | None = None
 
-    @property
-    def sign(self) -> int:
-        """1 where more is better."""
-        smaller_is_better = self.metric in ("loss", "mse", "mae")
-        return -1 if self.mode == "min" or (self.mode is None and smaller_is_better) else 1
-
 
 class Stop(Best):
     target: float | None = None
@@ -153,6 +147,13 @@ class Evaluate(Settings):
             if rule.metric in METRICS and rule.metric not in (*labels, "loss"):
                 raise ValueError(f"{rule.metric} is never computed; add it to metrics")
         return self
+
+    def sign_of(self, rule: Best) -> int:
+        """1 where more is better. A label stands for the metric that has it."""
+        if rule.mode:
+            return 1 if rule.mode == "max" else -1
+        names = {label_of(metric): metric.name for metric in self.metrics if metric.name in METRICS}
+        return -1 if names.get(rule.metric, rule.metric) in ("loss", "mse", "mae") else 1
 
     @property
     def watched(self) -> Best:

@@ -163,6 +163,9 @@ class Scripted(ArrayTask):
         return {"loss": Mean(loss, 1), "dice": Mean([1, 2, 8, 3, 9, 2, 1, 0][place], 10)}
 
 
+LABELLED = {"metrics": [{"name": "mse", "label": "dice"}]}
+
+
 @pytest.mark.parametrize(
     ("evaluate", "last", "best", "reason"),
     [
@@ -173,6 +176,9 @@ class Scripted(ArrayTask):
         ({"stop": {"metric": "dice", "target": 0.8}}, 3, 2, "dice reached 0.8"),
         ({"best": {"metric": "dice"}, "stop": {"patience": 2}}, 7, 5, "dice has not"),
         ({"best": {"metric": "dice", "mode": "min"}, "every": 3}, 8, 8, "all rounds"),
+        (LABELLED | {"best": {"metric": "dice"}}, 8, 8, "all rounds"),
+        (LABELLED | {"stop": {"metric": "dice", "target": 0.05}}, 8, 8, "all rounds"),
+        (LABELLED | {"best": {"metric": "dice", "mode": "max"}}, 8, 5, "all rounds"),
     ],
 )
 def test_stopping_and_the_best_version(evaluate, last, best, reason):

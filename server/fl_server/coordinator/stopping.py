@@ -33,8 +33,8 @@ def evaluation_is_due(job: Job, progress: Progress) -> bool:
 
 def with_evaluation(job: Job, progress: Progress, figures: Figures) -> Progress:
     def better(rule: Best, score: Score | None) -> Score | None:
-        value = figures.get(rule.metric)
-        if value is None or (score and rule.sign * value <= rule.sign * score.value):
+        value, sign = figures.get(rule.metric), job.evaluate.sign_of(rule)
+        if value is None or (score and sign * value <= sign * score.value):
             return score
         return Score(round=progress.round, value=value)
 
@@ -59,7 +59,8 @@ def reason_to_stop(job: Job, progress: Progress) -> str | None:
         return "one more round would pass the privacy budget"
     if stop is None or score is None:
         return None
-    if stop.target is not None and rule.sign * score.value >= rule.sign * stop.target:
+    sign = job.evaluate.sign_of(rule)
+    if stop.target is not None and sign * score.value >= sign * stop.target:
         return f"{rule.metric} reached {stop.target:g}"
     if stop.patience is not None and progress.unimproved >= stop.patience:
         return f"{rule.metric} has not improved since round {score.round}"

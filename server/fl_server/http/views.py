@@ -95,7 +95,7 @@ class JobView(BaseModel):
             rounds=job.rounds,
             waiting_for=None if progress.ended else run.waiting_for or "the server's own work",
             best_metric=job.evaluate.best.metric,
-            best_mode="max" if job.evaluate.best.sign > 0 else "min",
+            best_mode="max" if job.evaluate.sign_of(job.evaluate.best) > 0 else "min",
             pending=list(run.seats),
             pending_since=min((seat.opened_at for seat in run.seats.values()), default=None),
             seconds_left=progress.seconds / progress.round * rounds_left if is_timed else None,
