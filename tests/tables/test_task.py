@@ -51,6 +51,11 @@ def test_a_classifier_scores_as_its_weights_do_in_a_plain_sequential(tmp_path, t
     assert figures(task, job) == pytest.approx(expected, abs=1e-3)
 
 
+def test_a_site_that_withholds_the_jobs_metrics_reports_no_others(tmp_path):
+    task = task_of(site(tmp_path, patients()), make_job(evaluate={"metrics": ["auc"]}))
+    assert list(task.evaluate(Round(recipe=Recipe(metrics={})))) == ["loss"]
+
+
 def test_steps_take_batches_of_one_size(tmp_path):
     task, sizes = task_of(site(tmp_path, patients(260)), make_job()), []
     task.model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))

@@ -67,14 +67,16 @@ class Network(nn.Sequential):
 class TableTask(TorchTask):
     model: Network
 
-    def __init__(self, plan: Plan, train: Examples, val: Examples | None, all_rows: int) -> None:
+    def __init__(
+        self, plan: Plan, train: Examples, val: Examples | None, all_rows: int, usual_metrics: bool
+    ) -> None:
         inputs, targets = train
         loss = "cross_entropy" if plan.outputs > 1 else "bce_with_logits"
         if isinstance(plan.target, Numeric):
             loss, targets = "mse", (targets - plan.target.mean) / plan.target.scale
         labels = torch.from_numpy(targets.astype(np.int64 if plan.outputs > 1 else np.float32))
         super().__init__(Network(plan), loss, TensorDataset(torch.from_numpy(inputs), labels))
-        self._val = val
+        self._val, self._usual_metrics = val, usual_metrics
         self._penalty = (MLP_PENALTY if plan.hidden else 1) / all_rows
 
     def make_optimizer(self, round: Round) -> torch.optim.Optimizer:
@@ -89,8 +91,10 @@ class TableTask(TorchTask):
         """In the target's own unit. A job that names no metric gets the usual ones."""
         if self._val is None:
             return {}
-        usual = ("accuracy",) if self.outputs else ("mae", "mse")
-        metrics = round.recipe.metrics or {name: METRICS.build(name) for name in usual}
+        metrics = round.recipe.metrics
+        if self._usual_metrics:
+            usual = ("accuracy",) if self.outputs else ("mae", "mse")
+            metrics = {name: METRICS.build(name) for name in usual}
         outputs = torch.from_numpy(self.model.score(self._val[0], self.device))
         targets = torch.from_numpy(self._val[1])
         targets = targets.long() if self.model.plan.outputs > 1 else targets[:, None]

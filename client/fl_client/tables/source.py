@@ -74,7 +74,8 @@ class TableSource:
             val = _labelled(self._val_path, *self._examples(self._val_path, table, agreed))
         elif self.evaluates:
             val = _labelled(self._path, inputs, targets, held_out)
-        return TableTask(agreed, train, val, agreed.rows or len(train[1]) * job.clients.to_start)
+        all_rows = agreed.rows or len(train[1]) * job.clients.to_start
+        return TableTask(agreed, train, val, all_rows, usual_metrics=not job.evaluate.metrics)
 
     def _allowed_table(self, job: Job) -> Table:
         if job.table is None:
