@@ -15,17 +15,18 @@ Decision = Literal["approved", "declined", "undecided"]
 
 def check_terms(config: SiteConfig, job: Job) -> None:
     train, caps = job.train, config.limits
-    asked = {
-        "rounds": job.rounds,
-        "epochs": None if train.steps else train.epochs or 1,
-        "steps": train.steps,
-        "batch_size": train.batch_size,
-    }
+    asked = {"rounds": job.rounds, "batch_size": 0 if job.only_looks else train.batch_size}
+    if job.rounds:
+        asked |= {"steps": train.steps} if train.steps else {"epochs": train.epochs or 1}
     for key, cap in caps:
-        if cap and (asked[key] or 0) > cap:
+        if cap and asked.get(key, 0) > cap:
             raise TaskError(f"this site allows {key} = {cap} at most, not {asked[key]}; lower it")
     # With only one of the two capped, a job could ask for any amount of work by the other.
-    if (caps.steps or caps.epochs) and not (caps.steps if train.steps else caps.epochs):
+    if (
+        job.rounds
+        and (caps.steps or caps.epochs)
+        and not (caps.steps if train.steps else caps.epochs)
+    ):
         key = "steps" if caps.steps else "epochs"
         raise TaskError(f"this site limits work by {key}; give the job's [train] in {key}")
     if config.secure and not job.aggregate.secure:

@@ -5,6 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fl_client.config import SiteConfig
+from fl_client.consent import check_terms
 from fl_client.round import Context
 from fl_server.coordinator.tables import check_record, refuse_unlisted
 from fl_server.tables.text import format_report
@@ -114,6 +116,16 @@ def test_a_site_limits_the_columns(tmp_path, frames):
         site.make_task(Context("a"), allowed, plan)
     with pytest.raises(ProtocolError, match="a column that the job does not"):
         site.statistics(allowed, {"edges": {"ward": [1.0]}}, True)
+
+
+@pytest.mark.parametrize("limits", [{"steps": 1}, {"epochs": 1}, {"batch_size": 1}])
+def test_limits_on_training_do_not_hold_up_a_job_that_trains_nothing(limits):
+    config = SiteConfig(task={"table": {"path": "a.csv"}}, limits=limits)
+    train = {"steps": 5, "batch_size": 8}
+    check_terms(config, make_job(rounds=0))
+    check_terms(config, make_job(rounds=0, init="0" * 32, train=train | {"batch_size": 1}))
+    with pytest.raises(TaskError, match=next(iter(limits))):
+        check_terms(config, make_job(train=train))
 
 
 def test_a_private_site_tells_its_rows_alone(tmp_path, frames):
