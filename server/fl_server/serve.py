@@ -60,6 +60,8 @@ def serve(options: Options) -> bool:
     """Run until stopped. False if `once` was asked for and the job did not finish."""
     if options.no_auth and not is_loopback(options.host):
         raise ConfigError(f"--no-auth would let anyone in on {options.host}; use it on 127.0.0.1")
+    if options.tls_key and options.tls in (None, "auto"):
+        raise ConfigError("--tls-key needs its certificate; add --tls CERT.pem, or remove it")
     if options.once and not options.job:
         raise ConfigError("--once needs a job to wait for; give a job file")
     submission = read_job(options.job) if options.job else None

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from fl_server import Federation
 from fl_server.cli import app
+from fl_server.serve import Options, serve
 from fl_shared.errors import FedlaneError
 from tests.harness import BIN, until, write_toml
 from tests.monitoring.kit import BROKEN, ERROR, JOB, JOB_IN_URL, QUEUED
@@ -49,6 +50,12 @@ def test_status_shows_names_and_errors_as_they_are(finished):
 def test_mistakes_are_named(finished, arguments, words):
     with pytest.raises(FedlaneError, match=words):
         command(*arguments, "--state-dir", finished.state)
+
+
+@pytest.mark.parametrize("tls", [None, "auto"])
+def test_a_key_with_no_certificate_is_refused(tmp_path, tls):
+    with pytest.raises(FedlaneError, match="--tls-key needs its certificate"):
+        serve(Options(tmp_path, tmp_path / "absent.toml", tls=tls, tls_key=tmp_path / "key.pem"))
 
 
 def test_a_typed_url_beats_the_state_folder_and_the_sites_url_does_not(finished):
