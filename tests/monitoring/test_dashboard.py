@@ -130,3 +130,21 @@ def test_the_verdict_on_learning_follows_the_curve(page, finished):
         ("min", [3, 9, None], "Unknown"),
     ):
         assert page.evaluate(verdict, [mode, values]) == expected
+
+
+def test_an_offline_site_is_blamed_only_when_sites_are_missing(page, finished):
+    page.goto(finished.url)
+    culprit = """async ([waiting_for, pending]) => {
+        const { whoHoldsItUp } = await import("./static/answers.js");
+        const job = { state: "waiting", task: "t", settings: {}, waiting_for, pending };
+        const sites = [{ name: "retired", task: "t", online: false }];
+        return whoHoldsItUp({ ...job, pending_since: 0 }, null, sites, 60)[0].headline;
+    }"""
+    for waiting_for, pending, expected in (
+        ("1 more site with task 't' (1 of 2 are here)", [], "retired"),
+        ("job first to end, which is ahead for this task", [], "Another job"),
+        ("the server to be started", [], "The server"),
+        ("the server's storage: the disk is full", [], "The server"),
+        ("the server's storage: cannot spool", ["a"], "The server"),
+    ):
+        assert page.evaluate(culprit, [waiting_for, pending]) == expected

@@ -42,6 +42,7 @@ export function isItLearning(job, points) {
 export function whoHoldsItUp(job, round, sites, now) {
   return (
     failure(job) ??
+    noSitesFault(job) ??
     stall(job, sites) ??
     overdue(job, round, sites, now) ??
     absentees(round) ??
@@ -56,6 +57,17 @@ function failure(job) {
     answer("bad", "The job failed", `After ${plural(job.round, "round")}.`),
     answer("bad", "An error", sentence(job.reason)),
   ];
+}
+
+/** The job is queued behind another, or the server cannot go on. */
+function noSitesFault(job) {
+  if (job.state !== "waiting") return null;
+  const why = answer("warn", "It is waiting", `For ${job.waiting_for}.`);
+  if (/^the server('s | to be started$)/.test(job.waiting_for)) {
+    return [answer("warn", "The server", "No site is at fault."), why];
+  }
+  const isQueued = !job.pending.length && job.waiting_for.startsWith("job ");
+  return isQueued ? [answer("plain", "Another job", "Jobs for one task run in order."), why] : null;
 }
 
 /** The job is not ended, and yet no site is at work. */
