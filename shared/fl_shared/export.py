@@ -35,3 +35,5 @@ def write_plan_beside(model: Path) -> None:
     """A table model's preprocessing, where a program without fedlane finds it."""
     if plan := ArrayFile.open(model).metadata.get(PLAN_KEY):
         write_file(model.with_name(PLAN_FILE), [plan.encode()])
+    else:
+        model.with_name(PLAN_FILE).unlink(missing_ok=True)  # an earlier model's would mislead

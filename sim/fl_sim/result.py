@@ -52,7 +52,9 @@ class Result:
         if BEST_FILE not in self._models:
             (folder / BEST_FILE).unlink(missing_ok=True)  # that of an earlier run would mislead
         for name, value in {"rounds": self.rounds, "statistics": self.statistics}.items():
-            if value is not None:
+            if value is None:
+                (folder / f"{name}.json").unlink(missing_ok=True)
+            else:
                 write_file(folder / f"{name}.json", [json.dumps(value, indent=1).encode()])
 
     def plot(self, path: str | PathLike[str] | None = None) -> Any:

@@ -157,6 +157,8 @@ def test_clients_take_the_jobs_names_and_each_its_own_table(tmp_path):
     result.save(tmp_path)
     assert json.loads((tmp_path / "statistics.json").read_text())["sites"]["north"]["rows"] == 30
     assert (tmp_path / "preprocessing.json").exists()
+    simulate(rounds=1).save(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.json")] == ["rounds.json"]
 
 
 def test_init_save_and_plot(tmp_path):
