@@ -125,12 +125,13 @@ def predict(
     device: Device = None,
 ) -> None:
     """Score a table with an exported model."""
-    own = read_config(config)[0].task.table if config else None
+    settings = read_config(config)[0] if config else None
+    own, own_device = (settings.task.table, settings.device) if settings else (None, "cpu")
     values = own.model_dump(include=set(FileFormat.model_fields)) if own else {}
     given = {"separator": separator, "decimal": decimal, "encoding": encoding, "sheet": sheet}
     form = parse(FileFormat, values | {k: v for k, v in given.items() if v}, "options")
     scoring = require("fl_client.tables.predict", "tables")
-    rows = scoring.predict(export, table, out, form, parse_device(device or "cpu"))
+    rows = scoring.predict(export, table, out, form, parse_device(device or own_device))
     print(f"Wrote {rows} rows to {out}.")
 
 

@@ -6,8 +6,10 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 
+from fl_client import cli
 from fl_client.tables.predict import predict
-from fl_shared.errors import ConfigError, DataError
+from fl_shared.errors import ConfigError, DataError, DeviceError
+from tests.harness import write_toml
 from tests.tables.kit import patients
 
 WEIGHTS = np.array([[0.5, -1, 2], [1, 1, 0], [-2, 0, 1]], np.float32)
@@ -89,3 +91,14 @@ def test_faults_are_named_and_nothing_is_lost(tmp_path, rows):
     with pytest.raises(DataError, match="no column 'age'"):
         scored(tmp_path, rows.drop(columns="age"))
     assert not list(tmp_path.glob("out*"))
+
+
+def test_the_command_takes_the_configs_device_unless_it_is_given_one(tmp_path, rows):
+    site = {"server": "", "name": "a", "device": "cuda:99", "task": {"table": {"path": "new.csv"}}}
+    config = write_toml(tmp_path / "client.toml", site)
+    rows.to_csv(tmp_path / "new.csv", index=False)
+    paths = export(tmp_path, {"classes": ["a", "b"]}, 1), tmp_path / "new.csv", tmp_path / "out.csv"
+    with pytest.raises(DeviceError):
+        cli.predict(*paths, config)
+    cli.predict(*paths, config, device="cpu")
+    assert len(pd.read_csv(tmp_path / "out.csv")) == len(rows)
