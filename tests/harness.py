@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -16,6 +17,8 @@ from fl_shared.tensorfile import views
 
 BIN = Path(sys.executable).parent
 TASKS = Path(__file__).with_name("tasks.py")
+TERMINAL = {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "500"}
+"""The environment in which rich takes any output for a terminal."""
 
 
 def free_port():
@@ -33,6 +36,11 @@ def until(condition, timeout=90):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.03)
     return value
+
+
+def python_blocks(page):
+    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    return re.findall(r"(?s)```python\n(.*?)```", text)
 
 
 def toml(value):

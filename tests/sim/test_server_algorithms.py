@@ -1,13 +1,20 @@
 """Rules, server transforms, FedBuff and stopping, against the papers' equations."""
 
 import heapq
+import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from fl_client import ArrayTask, Mean
+from fl_server.aggregation import rules
+from fl_server.aggregation.updates import Decoded, Update
+from fl_shared.codecs import PLAIN
 from fl_shared.errors import ConfigError
+from fl_shared.files import write_file
+from fl_shared.layout import Tensor
+from fl_shared.tensorfile import ArrayFile, serialize
 from fl_shared.transforms import Transform
 from tests.sim.kit import assert_close, cohorts, line, mean_step, simulate, size_of, step_of
 from tests.tasks import Line
@@ -114,6 +121,29 @@ def test_robust_rules_follow_yin_2018_and_blanchard_2017(rule, reference, count)
         w += reference([step_of(name, w) + WILD.get(name, 0) for name in names])
     assert_close(result.weights["w"], w)
     assert result.rounds[-1]["metrics"]["loss"] < result.rounds[0]["metrics"]["loss"]
+
+
+@pytest.mark.parametrize("name", ["median", "trimmed_mean", "krum"])
+def test_a_robust_rules_memory_does_not_grow_with_the_updates(name, tmp_path, monkeypatch):
+    values = np.random.default_rng(0).normal(size=1 << 18).astype(np.float32)
+    monkeypatch.setattr(rules, "STACK_BUDGET", values.size // 4)
+    write_file(tmp_path / "update", serialize({"w": values}))
+    file = ArrayFile.open(tmp_path / "update")
+    tensor = Tensor(**dict(file.specs["w"]), role="trainable")
+    update = Update("a", 1, 1, Decoded(file, file, {"w": tensor}, PLAIN))
+
+    def peak_with(count):
+        tracemalloc.start()
+        try:
+            combined = rules.RULES.build(name).over([update] * count, [tensor])(tensor)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        np.testing.assert_allclose(combined, values, rtol=1e-5)
+        return peak
+
+    few = peak_with(4)
+    assert values.nbytes < peak_with(32) < 1.25 * few < 6 * values.nbytes
 
 
 SECONDS = {f"client-{i}": seconds for i, seconds in enumerate([1, 2**0.5, 3**0.5, np.pi, 7.7])}

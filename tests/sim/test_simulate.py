@@ -17,6 +17,7 @@ from fl_client import ArrayTask, FedlaneError, Mean
 from fl_shared.errors import ConfigError
 from fl_sim import crew, worker
 from tests.frameworks import kit as kits
+from tests.harness import TERMINAL
 from tests.sim.kit import assert_close, cohorts, line, mean_step, simulate
 from tests.tasks import Line
 
@@ -175,6 +176,16 @@ def test_init_save_and_plot(tmp_path):
         [record["round"], record["metrics"]["loss"]] for record in result.rounds
     ]
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_terminal_gets_a_bar_and_no_line_for_each_round(monkeypatch, capsys):
+    for name, value in TERMINAL.items():
+        monkeypatch.setenv(name, value)
+    result = simulate(rounds=3, options={"progress": True})
+    drawn = capsys.readouterr().err
+    last = drawn[drawn.rindex("job 3/3") :]
+    assert "━" in last and f"loss {result.rounds[-1]['metrics']['loss']:.4f}" in last
+    assert "5 clients" not in drawn
 
 
 def breaking(names, from_round=1):

@@ -113,6 +113,52 @@ def test_a_personal_bias_stays_at_its_site_and_is_evaluated_there(kit):
     assert result.rounds[-1]["metrics"]["loss"] == pytest.approx(pooled, 1e-5)
 
 
+def test_fedbn_keeps_each_sites_running_statistics_as_in_li_2021(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from fl_client import TorchTask
+
+    monkeypatch.setattr("fl_sim.worker.KEPT_MODELS_BYTES", 1)  # so only the state carries them
+
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(16), torch.nn.Linear(16, 3))
+
+    def tensors(name):
+        x, y = rows(name)
+        return torch.tensor(x), torch.tensor(y).long()
+
+    def factory(context):
+        data = torch.utils.data.TensorDataset(*tensors(context.name))
+        return TorchTask(build(), "cross_entropy", data, data)
+
+    train = {"steps": 1, "batch_size": 24, "personal": ["0.*"]}
+    job = {"evaluate": {"every": 3}, "options": {"device": "cpu"}}
+    result = simulate(factory, CLIENTS, 3, train=train, **job)
+
+    models = {name: build() for name in cohorts(result)[0]}
+
+    def loss(name):
+        x, y = tensors(name)
+        return torch.nn.functional.cross_entropy(models[name](x), y)
+
+    for _ in range(3):
+        for name, model in models.items():
+            model.zero_grad()
+            loss(name).backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+        for key in ("1.weight", "1.bias"):
+            own = {name: model.state_dict()[key].numpy() for name, model in models.items()}
+            shared = weighted(own)
+            for array in own.values():
+                array[:] = shared
+    for model in models.values():
+        model.eval()
+    pooled = weighted({name: loss(name).item() for name in models})
+    assert result.rounds[-1]["metrics"]["loss"] == pytest.approx(pooled, 1e-5)
+    assert_close(result.weights["1.bias"], shared)
+    assert not result.weights["0.running_mean"].any()
+
+
 def top_k(values, fraction):
     kept = np.argsort(-np.abs(values), axis=None)[: max(round(values.size * fraction), 1)]
     return np.where(np.isin(np.arange(values.size), kept).reshape(values.shape), values, 0)
