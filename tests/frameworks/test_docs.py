@@ -1,9 +1,7 @@
-"""Runs the Python blocks of the pages on tasks, metrics and transforms."""
+"""Runs the Python blocks of the pages that need no server."""
 
 # ruff: noqa: E402
 
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +11,7 @@ from fl_client import ArrayTask, Context, Round
 from fl_shared.metrics import to_figures, to_sums
 from fl_sim import simulate
 from tests.frameworks.kit import assert_close, make_round, rows, train
+from tests.harness import python_blocks
 
 torch = pytest.importorskip("torch")
 
@@ -25,9 +24,8 @@ from tests.frameworks.kit_torch import dataset, linear
 
 def run_page(name):
     """The names that stand after each of the page's blocks."""
-    page = Path(__file__).parents[2] / "docs" / f"{name}.md"
     names, steps = {"__name__": name}, []
-    for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text(encoding="utf-8")):
+    for block in python_blocks(name):
         exec(block, names)
         steps.append(SimpleNamespace(**names))
     return steps
@@ -97,3 +95,24 @@ def test_transforms_of_ones_own_run_on_either_side(transform, expected):
     for job in (at_sites, {"aggregate": {"transforms": [transform]}}):
         result = federate(lambda _: AddOne({"w": np.zeros(1)}), job | {"rounds": 2}, transforms=own)
         assert result.weights["w"] == pytest.approx([expected])
+
+
+def test_the_simulators_example_learns_the_digits(monkeypatch):
+    monkeypatch.setattr("fl_sim.simulation.count_cores", lambda: 1)
+    rounds = run_page("simulator")[-1].result.rounds
+    assert (len(rounds), len(rounds[-1]["clients"])) == (20, 10)
+    assert rounds[-1]["metrics"]["accuracy"] > 0.6
+
+
+def test_a_rule_of_ones_own():
+    class AddOwn(ArrayTask):
+        def __init__(self, context):
+            super().__init__({"w": np.zeros(2)})
+            self.step = [[0.5, 9], [0.1, -0.5]][context.index]
+
+        def train(self, round):
+            self.weights["w"] += self.step
+            return 1
+
+    result = federate(AddOwn, {"rounds": 1}, rule=run_page("algorithms")[-1].clipped_mean)
+    assert result.weights["w"] == pytest.approx([0.3, 0.25])

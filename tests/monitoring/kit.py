@@ -40,6 +40,16 @@ def broken(context):
     return Broken(context.name)
 
 
+def budgeted(context):
+    """Its site keeps a real ledger, with no framework to import. Its steps are not private."""
+
+    class Budgeted(Line):
+        def count_private_examples(self):
+            return len(self.y)
+
+    return Budgeted(context.name)
+
+
 def gated(context, gate):
     """Stands still in round `gate`, until a file `go` is beside its config."""
 

@@ -1,6 +1,7 @@
 """The operator's commands, and the Python client beneath them."""
 
 import json
+import re
 import signal
 import tomllib
 
@@ -13,7 +14,7 @@ from fl_server import Federation
 from fl_server.cli import app
 from fl_server.serve import Options, serve
 from fl_shared.errors import FedlaneError
-from tests.harness import BIN, until, write_toml
+from tests.harness import BIN, TERMINAL, python_blocks, until, write_toml
 from tests.monitoring.kit import BROKEN, ERROR, JOB, JOB_IN_URL, QUEUED
 
 
@@ -95,10 +96,24 @@ def test_invite_submit_cancel_and_revoke_over_tls(lab, is_remote):
     assert [(j["name"], j["state"]) for j in jobs] == [("job", "cancelled"), ("again", "waiting")]
 
 
+def test_the_script_in_the_docs(lab, monkeypatch, capsys):
+    lab.start_server(None, "--tls", "auto", tokens=True)
+    lab.start_site("a")
+    monkeypatch.chdir(lab.state)
+    write_toml(lab.state / "job.toml", {"name": "digits", "rounds": 2, "clients": {"min": 1}})
+    (script,) = python_blocks("rest")
+    script, addresses = re.subn(r'https?://[^"]+', lab.url, script)
+    assert addresses == 1
+    exec(script, {})
+    assert str(lab.job("digits")["metrics"]) in capsys.readouterr().out
+    assert (lab.state / "model/model.safetensors").read_bytes() == lab.model_bytes("digits", "best")
+
+
 def test_a_script_runs_a_job_whose_results_outlast_the_server(lab):
     lab.start_server(tokens=True)
-    watch = [BIN / "fl-server", "status", "--watch", "--json", "--state-dir", lab.state]
-    watcher, federation = lab.spawn("watch", watch), Federation.from_state_dir(lab.state)
+    watch = [BIN / "fl-server", "status", "--watch", "--state-dir", lab.state]
+    watcher, terminal = lab.spawn("watch", [*watch, "--json"]), lab.spawn("live", watch, TERMINAL)
+    federation = Federation.from_state_dir(lab.state)
     init = lab.folder / "start.safetensors"
     save_file({"a": np.full(10, 5, np.float32), "z": np.zeros(3, np.float32)}, init)
     federation.submit({"name": "job", "rounds": 2, "init": init, "clients": {"min": 1}})
@@ -114,8 +129,12 @@ def test_a_script_runs_a_job_whose_results_outlast_the_server(lab):
         federation.wait("next")
 
     until(lambda: '"finished"' in watcher.output)
+    until(lambda: ": finished, round 2/2" in terminal.output)
     lab.server.kill()
     lab.server.wait()
+    until(lambda: "; trying again" in terminal.output)
+    assert "\x1b[1A" in terminal.output, "it draws over its last lines"
+    terminal.terminate()
     until(lambda: '{"error": "cannot reach' in watcher.output)
     watcher.send_signal(signal.SIGTERM)
     watcher.wait()

@@ -7,7 +7,24 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.harness import until
-from tests.monitoring.kit import BROKEN, ERROR, JOB, JOB_IN_URL, METRIC, QUEUED, SITES, SLOW
+from tests.monitoring.kit import (
+    BROKEN,
+    ERROR,
+    IMPORTS_TESTS,
+    JOB,
+    JOB_IN_URL,
+    METRIC,
+    QUEUED,
+    SITES,
+    SLOW,
+    TASKS,
+)
+
+HAS_WHITE_CURVE = """() => {
+    const canvas = document.querySelector("#curves canvas");
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    return new Uint32Array(data.buffer).includes(0xffffffff);
+}"""
 
 
 def open_job(page, lab, base=None):
@@ -58,6 +75,11 @@ def test_a_finished_job_is_shown_with_every_name_as_text(page, finished):
     expect(page.locator("#round-name")).to_have_text("Round 2")
     page.get_by_label("Filter the sites").fill("onerror")
     expect(page.locator("#sites th")).to_have_text([SLOW])
+
+    for scheme, colour in {"light": "rgb(244, 245, 248)", "dark": "rgb(14, 17, 24)"}.items():
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("body")).to_have_css("background-color", colour)
+    until(lambda: page.evaluate(HAS_WHITE_CURVE), 10)
 
     page.set_viewport_size({"width": 360, "height": 700})
     until(lambda: page.evaluate("document.documentElement.scrollWidth") == 360, 10)
@@ -112,6 +134,19 @@ def test_it_follows_a_job_from_its_first_site_through_a_restart(page, lab):
     expect(page.locator("#title")).to_contain_text(re.compile("finished.*3 of 3 rounds"))
     expect(answers(page)).to_have_text(["Unknown", "late", "Slow training"])
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_sites_privacy_budget_is_shown_as_it_is_spent(page, lab):
+    lab.start_server()
+    rule = {"epsilon": 2.5, "epsilon_per_job": 1.0}
+    lab.start_site("a", f"{TASKS}:budgeted", env=IMPORTS_TESTS, privacy=rule)
+    page.goto(lab.url)
+    lab.submit({"name": "job", "rounds": 1, "clients": {"min": 1}})
+    cell = page.locator("#sites [data-label='Privacy spent']")
+    expect(cell).to_have_text(re.compile(r"^ε 0\.[89]\d* of 2\.5$"))
+    spent, bar = lab.site("a")["epsilon"], cell.locator("progress")
+    assert float(cell.inner_text().split()[1]) == pytest.approx(spent, rel=1e-3)
+    assert bar.evaluate("bar => bar.position") == pytest.approx(spent / 2.5)
 
 
 def test_the_verdict_on_learning_follows_the_curve(page, finished):
