@@ -22,11 +22,8 @@ def check_terms(config: SiteConfig, job: Job) -> None:
         if cap and asked.get(key, 0) > cap:
             raise TaskError(f"this site allows {key} = {cap} at most, not {asked[key]}; lower it")
     # With only one of the two capped, a job could ask for any amount of work by the other.
-    if (
-        job.rounds
-        and (caps.steps or caps.epochs)
-        and not (caps.steps if train.steps else caps.epochs)
-    ):
+    is_capped = caps.steps if train.steps else caps.epochs
+    if job.rounds and (caps.steps or caps.epochs) and not is_capped:
         key = "steps" if caps.steps else "epochs"
         raise TaskError(f"this site limits work by {key}; give the job's [train] in {key}")
     if config.secure and not job.aggregate.secure:
