@@ -17,7 +17,6 @@ from typing import Any
 import uvicorn
 
 from fl_server.api import ADDRESS_FILE
-from fl_server.coordinator.coordinator import DEAD_AFTER
 from fl_server.coordinator.run import Run
 from fl_server.http.app import create_app
 from fl_server.http.callers import Server
@@ -52,7 +51,7 @@ class Options:
     tls_key: Path | None = None
     no_auth: bool = False
     once: bool = False
-    dead_after: float = DEAD_AFTER
+    dead_after: float = limits.DEAD_AFTER
     listeners: Sequence[Listener] = ()
     first_steps: str | None = None
 
@@ -61,6 +60,8 @@ def serve(options: Options) -> bool:
     """Run until stopped. False if `once` was asked for and the job did not finish."""
     if options.no_auth and not is_loopback(options.host):
         raise ConfigError(f"--no-auth would let anyone in on {options.host}; use it on 127.0.0.1")
+    if options.tls_key and options.tls in (None, "auto"):
+        raise ConfigError("--tls-key needs its certificate; add --tls CERT.pem, or remove it")
     if options.once and not options.job:
         raise ConfigError("--once needs a job to wait for; give a job file")
     submission = read_job(options.job) if options.job else None

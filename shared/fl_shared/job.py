@@ -69,8 +69,7 @@ class Train(Settings):
         for transform in self.gradient_transforms + self.update_transforms:
             if transform.name not in self.plugins:
                 TRANSFORMS.build(transform)
-        plain = optimizer.name == "sgd" and not optimizer.config()["momentum"] and optimizer.lr
-        if self.scaffold and not plain:
+        if self.scaffold and not (optimizer.is_plain and optimizer.lr):
             raise ValueError("scaffold is defined for plain steps; use sgd with no momentum")
         return self
 
@@ -116,12 +115,6 @@ class Best(Settings):
     metric: Name = "loss"
     mode: Literal["min", "max"] | None = None
 
-    @property
-    def sign(self) -> int:
-        """1 where more is better."""
-        smaller_is_better = self.metric in ("loss", "mse", "mae")
-        return -1 if self.mode == "min" or (self.mode is None and smaller_is_better) else 1
-
 
 class Stop(Best):
     target: float | None = None
@@ -154,6 +147,13 @@ class Evaluate(Settings):
             if rule.metric in METRICS and rule.metric not in (*labels, "loss"):
                 raise ValueError(f"{rule.metric} is never computed; add it to metrics")
         return self
+
+    def sign_of(self, rule: Best) -> int:
+        """1 where more is better. A label stands for the metric that has it."""
+        if rule.mode:
+            return 1 if rule.mode == "max" else -1
+        names = {label_of(metric): metric.name for metric in self.metrics if metric.name in METRICS}
+        return -1 if names.get(rule.metric, rule.metric) in ("loss", "mse", "mae") else 1
 
     @property
     def watched(self) -> Best:
@@ -201,6 +201,16 @@ class Job(Settings):
         if not (self.rounds or self.init or self.table):
             raise ValueError("rounds is 0; raise it, or give an init to evaluate")
         return self
+
+    @property
+    def hides_sites(self) -> bool:
+        """True if the server may learn nothing of a single site, such as its statistics."""
+        return self.aggregate.secure or self.privacy is not None
+
+    @property
+    def only_looks(self) -> bool:
+        """True for a statistics job, which has no model."""
+        return not self.rounds and not self.init
 
     def as_written(self) -> dict[str, Any]:
         """Only the keys that were set, so that an older site can take any job it understands."""

@@ -52,7 +52,9 @@ class Result:
         if BEST_FILE not in self._models:
             (folder / BEST_FILE).unlink(missing_ok=True)  # that of an earlier run would mislead
         for name, value in {"rounds": self.rounds, "statistics": self.statistics}.items():
-            if value is not None:
+            if value is None:
+                (folder / f"{name}.json").unlink(missing_ok=True)
+            else:
                 write_file(folder / f"{name}.json", [json.dumps(value, indent=1).encode()])
 
     def plot(self, path: str | PathLike[str] | None = None) -> Any:
@@ -80,7 +82,7 @@ class Result:
 
 
 def collect_result(store: Store, run: Run) -> Result:
-    models, best = {}, run.progress.best.round if run.progress.best else run.progress.round
+    models, best = {}, run.progress.best_round
     wanted = {MODEL_FILE: "latest"} | ({BEST_FILE: "best"} if best != run.progress.round else {})
     for name, version in wanted.items() if run.progress.version else ():
         content = bytearray().join(model_bytes(store, run, find_version(store, run, version)[1]))

@@ -5,10 +5,18 @@ import resource
 import sqlite3
 import subprocess
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from fl_client.memory import FolderMemory
+from fl_server.export import model_bytes
+from fl_server.store import Store
+from fl_shared.files import claim_folder, scratch_file
+from fl_shared.layout import Layout, Spec, Tensor
+from fl_shared.tensorfile import serialize, views
 from tests.harness import BIN, free_port, until
 from tests.resilience.kit import (
     filled,
@@ -99,6 +107,19 @@ def test_two_servers_cannot_share_a_folder(shared):
     assert shared.get("/v1/status")
 
 
+def test_a_start_removes_its_own_leftovers_and_no_file_of_the_users(tmp_path):
+    memory = FolderMemory(tmp_path)
+    names = ("scans.zip.partial", "fedlane-1.0.tar.gz.partial", "tmpab12cd34.partial")
+    others = {tmp_path / name for name in names}
+    with scratch_file(tmp_path) as file:
+        leftover = Path(file.name)
+    for path in (leftover, *others):
+        path.touch()
+    assert list(memory) == ["format"]
+    claim_folder(tmp_path, "client").release()
+    assert set(tmp_path.glob("*.partial")) == others
+
+
 def test_a_folder_that_the_user_cannot_write_is_named_at_the_start(lab):
     lab.state.mkdir(0o555)
     stranger = server_after("import os; os.setuid(54321)" if os.geteuid() == 0 else "")
@@ -151,3 +172,15 @@ def test_pruning_keeps_the_newest_and_the_best(shared):
     assert shared.model(job, "best")["a"].tolist() == filled(2)["a"].tolist()
     assert len(list((shared.state / "models" / site.job).iterdir())) == 3
     assert not (shared.state / "spool" / site.job).exists()
+
+
+def test_a_download_outlasts_the_pruning_of_its_version(tmp_path):
+    arrays = {"w": np.arange(700_000, dtype=np.float32), "scalar": np.array(0.5)}
+    layout = Layout(tensors=[Tensor(**dict(Spec.of(*a)), role="trainable") for a in arrays.items()])
+    brief, progress = SimpleNamespace(layout=layout, plan=None), SimpleNamespace(resident=None)
+    run = SimpleNamespace(id="0" * 32, brief=brief, progress=progress)
+    with closing(Store(tmp_path)) as store:
+        chunks = model_bytes(store, run, store.shelf(run.id).add(serialize(arrays)))
+        begun = [next(chunks), next(chunks)]
+        store.shelf(run.id).keep_only(set())
+        np.testing.assert_equal(views(b"".join([*begun, *chunks])), arrays)

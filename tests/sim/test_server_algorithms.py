@@ -1,13 +1,20 @@
 """Rules, server transforms, FedBuff and stopping, against the papers' equations."""
 
 import heapq
+import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from fl_client import ArrayTask, Mean
+from fl_server.aggregation import rules
+from fl_server.aggregation.updates import Decoded, Update
+from fl_shared.codecs import PLAIN
 from fl_shared.errors import ConfigError
+from fl_shared.files import write_file
+from fl_shared.layout import Tensor
+from fl_shared.tensorfile import ArrayFile, serialize
 from fl_shared.transforms import Transform
 from tests.sim.kit import assert_close, cohorts, line, mean_step, simulate, size_of, step_of
 from tests.tasks import Line
@@ -116,6 +123,29 @@ def test_robust_rules_follow_yin_2018_and_blanchard_2017(rule, reference, count)
     assert result.rounds[-1]["metrics"]["loss"] < result.rounds[0]["metrics"]["loss"]
 
 
+@pytest.mark.parametrize("name", ["median", "trimmed_mean", "krum"])
+def test_a_robust_rules_memory_does_not_grow_with_the_updates(name, tmp_path, monkeypatch):
+    values = np.random.default_rng(0).normal(size=1 << 18).astype(np.float32)
+    monkeypatch.setattr(rules, "STACK_BUDGET", values.size // 4)
+    write_file(tmp_path / "update", serialize({"w": values}))
+    file = ArrayFile.open(tmp_path / "update")
+    tensor = Tensor(**dict(file.specs["w"]), role="trainable")
+    update = Update("a", 1, 1, Decoded(file, file, {"w": tensor}, PLAIN))
+
+    def peak_with(count):
+        tracemalloc.start()
+        try:
+            combined = rules.RULES.build(name).over([update] * count, [tensor])(tensor)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        np.testing.assert_allclose(combined, values, rtol=1e-5)
+        return peak
+
+    few = peak_with(4)
+    assert values.nbytes < peak_with(32) < 1.25 * few < 6 * values.nbytes
+
+
 SECONDS = {f"client-{i}": seconds for i, seconds in enumerate([1, 2**0.5, 3**0.5, np.pi, 7.7])}
 
 
@@ -163,6 +193,9 @@ class Scripted(ArrayTask):
         return {"loss": Mean(loss, 1), "dice": Mean([1, 2, 8, 3, 9, 2, 1, 0][place], 10)}
 
 
+LABELLED = {"metrics": [{"name": "mse", "label": "dice"}]}
+
+
 @pytest.mark.parametrize(
     ("evaluate", "last", "best", "reason"),
     [
@@ -173,6 +206,9 @@ class Scripted(ArrayTask):
         ({"stop": {"metric": "dice", "target": 0.8}}, 3, 2, "dice reached 0.8"),
         ({"best": {"metric": "dice"}, "stop": {"patience": 2}}, 7, 5, "dice has not"),
         ({"best": {"metric": "dice", "mode": "min"}, "every": 3}, 8, 8, "all rounds"),
+        (LABELLED | {"best": {"metric": "dice"}}, 8, 8, "all rounds"),
+        (LABELLED | {"stop": {"metric": "dice", "target": 0.05}}, 8, 8, "all rounds"),
+        (LABELLED | {"best": {"metric": "dice", "mode": "max"}}, 8, 5, "all rounds"),
     ],
 )
 def test_stopping_and_the_best_version(evaluate, last, best, reason):

@@ -17,6 +17,7 @@ from fl_client import ArrayTask, FedlaneError, Mean
 from fl_shared.errors import ConfigError
 from fl_sim import crew, worker
 from tests.frameworks import kit as kits
+from tests.harness import TERMINAL
 from tests.sim.kit import assert_close, cohorts, line, mean_step, simulate
 from tests.tasks import Line
 
@@ -157,6 +158,8 @@ def test_clients_take_the_jobs_names_and_each_its_own_table(tmp_path):
     result.save(tmp_path)
     assert json.loads((tmp_path / "statistics.json").read_text())["sites"]["north"]["rows"] == 30
     assert (tmp_path / "preprocessing.json").exists()
+    simulate(rounds=1).save(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.json")] == ["rounds.json"]
 
 
 def test_init_save_and_plot(tmp_path):
@@ -173,6 +176,16 @@ def test_init_save_and_plot(tmp_path):
         [record["round"], record["metrics"]["loss"]] for record in result.rounds
     ]
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_terminal_gets_a_bar_and_no_line_for_each_round(monkeypatch, capsys):
+    for name, value in TERMINAL.items():
+        monkeypatch.setenv(name, value)
+    result = simulate(rounds=3, options={"progress": True})
+    drawn = capsys.readouterr().err
+    last = drawn[drawn.rindex("job 3/3") :]
+    assert "━" in last and f"loss {result.rounds[-1]['metrics']['loss']:.4f}" in last
+    assert "5 clients" not in drawn
 
 
 def breaking(names, from_round=1):

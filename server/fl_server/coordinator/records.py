@@ -55,6 +55,8 @@ class Progress(BaseModel):
     reason: str | None = None
     submitted_at: float
     ended_at: float | None = None
+    surveyed: bool = False
+    """True once a table job's plan is fixed, since sites may then have built on it."""
     round: int = 0
     version: Version | None = None
     resident: File | None = None
@@ -77,6 +79,11 @@ class Progress(BaseModel):
     @property
     def ended(self) -> bool:
         return self.state not in ("waiting", "running")
+
+    @property
+    def best_round(self) -> int:
+        """The latest, while no version has been scored."""
+        return self.best.round if self.best else self.round
 
 
 class JobRecord(BaseModel):
