@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, Protocol, cast
 
 from fl_shared.errors import ConfigError, DeviceError, install_hint, require
@@ -107,6 +108,7 @@ def default_device(framework: str | None = None) -> str:
     return "cuda:0" if available.cuda else "mps" if available.mps else "cpu"
 
 
+@cache
 def devices_of(framework: str) -> FrameworkDevices:
     for adapter, library in FRAMEWORKS.items():
         if framework in (adapter, library):
@@ -117,11 +119,16 @@ def devices_of(framework: str) -> FrameworkDevices:
 
 def why_no_card() -> str:
     """The cause and cure, for a framework that is built for CUDA and finds no card."""
-    if not any(map(ctypes.util.find_library, ("cuda", "nvcuda"))):
+    if not _has_driver():
         return "there is no NVIDIA driver; install one (in Docker, pass --gpus all)"
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return "CUDA_VISIBLE_DEVICES leaves no card visible; unset it"
     return "the driver shows no card that this build can use; check nvidia-smi"
+
+
+@cache  # the search starts several programs
+def _has_driver() -> bool:
+    return any(map(ctypes.util.find_library, ("cuda", "nvcuda")))
 
 
 def describe_devices() -> str:

@@ -104,12 +104,6 @@ def _frameworks_imported() -> list[str]:
 def _call(
     factory: Factory, context: Context, args: Mapping[str, Any], seed: int, frameworks: list[str]
 ) -> Task:
-    try:
-        inspect.signature(factory).bind(context, **args)
-    except TypeError as error:
-        raise ConfigError(
-            f"the factory cannot be called: {error}; it takes the context, then the keys of args"
-        ) from None
     devices, refusal = _resolve_for_each(context.device, frameworks)
     if context.device == "auto":
         context = replace(context, device=next((d for d in devices.values() if d != "cpu"), "cpu"))
@@ -122,6 +116,7 @@ def _call(
     except FedlaneError:
         raise
     except (Exception, SystemExit) as error:
+        _check_arguments(factory, context, args)
         if refusal and not devices:
             raise refusal from error  # Most likely it tried the missing device by itself.
         raise ConfigError(f"the factory raised {describe_error(error)}") from error
@@ -130,6 +125,15 @@ def _call(
             f"the factory returned {type(task).__name__}; return a task, such as a TorchTask"
         )
     return task
+
+
+def _check_arguments(factory: Factory, context: Context, args: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(factory).bind(context, **args)
+    except TypeError as error:
+        raise ConfigError(
+            f"the factory cannot be called: {error}; it takes the context, then the keys of args"
+        ) from None
 
 
 def _resolve_for_each(

@@ -20,6 +20,12 @@ class Traits:
     evaluates: bool
 
 
+def traits_of(task: Task, private: bool) -> Traits:
+    if private:
+        task.count_private_examples()
+    return Traits(task.framework, task.device, task.can_evaluate())
+
+
 class Source(Protocol):
     def traits(self, context: Context, private: bool) -> Traits:
         """Try the source before any job, so that a fault shows while someone is watching."""
@@ -35,10 +41,7 @@ class FromFactory:
     args: Mapping[str, Any]
 
     def traits(self, context: Context, private: bool) -> Traits:
-        task = build_task(self.factory, context, self.args, seed=0)
-        if private:
-            task.count_private_examples()
-        return Traits(task.framework, task.device, task.can_evaluate())
+        return traits_of(build_task(self.factory, context, self.args, seed=0), private)
 
     def task(self, context: Context, brief: Brief) -> Task:
         return build_task(self.factory, context, self.args, brief.job.seed)

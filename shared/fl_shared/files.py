@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +17,12 @@ from fl_shared.errors import StorageError
 PARTIAL = ".partial"
 _SCRATCH = f".fedlane{PARTIAL}"
 """A state folder may also hold the user's files, so ours must be unmistakable."""
+
+
+@lru_cache(1 << 12)
+def inside(folder: Path, *parts: str) -> Path:
+    """For paths that every round needs: pathlib takes long to build one."""
+    return folder.joinpath(*parts)
 
 
 def file_name_for(name: str) -> str:
@@ -51,6 +58,11 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     with scratch_file(path.parent) as file:
         file.writelines(chunks)
         publish(file, path)
+
+
+def without_truncating(path: str, flags: int) -> int:
+    """An opener for writing over a file in place, which spares fresh pages."""
+    return os.open(path, flags & ~os.O_TRUNC, 0o600)
 
 
 def release_pages(file: IO[bytes], start: int = 0, length: int = 0) -> None:

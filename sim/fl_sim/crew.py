@@ -43,8 +43,10 @@ class Crew:
         most, room = max(BATCH_BYTES // (model + 1), 1), max(KEPT_CLIENTS // len(queues), 1)
         takes = [self._next(queues, own, most, steal=False) for own in queues]
 
+        may_steal = any(order.assignment for order in orders)  # a client is built where it joins
+
         def drain(lane: Lane, own: deque[Order], taken: list[Order]) -> None:
-            while taken := taken or self._next(queues, own, most):
+            while taken := taken or self._next(queues, own, most, may_steal):
                 replies = lane(Batch(taken, brief, room, self._spread))
                 for order, reply in zip(taken, replies, strict=True):
                     take(order, reply)
@@ -69,7 +71,7 @@ class Crew:
         self._threads.shutdown(wait=False)
 
     def _next(
-        self, queues: list[deque[Order]], own: deque[Order], most: int, steal: bool = True
+        self, queues: list[deque[Order]], own: deque[Order], most: int, steal: bool
     ) -> list[Order]:
         """Batches shrink with the work that is left, so that the workers finish together."""
         with self._taking:

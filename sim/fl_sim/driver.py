@@ -106,20 +106,23 @@ class Driver:
 
     def _hand_out(self) -> None:
         now, woken = self.pace.now(), self.coordinator.roster.woken
-        for name in sorted(woken):
-            known, exchange = self._errands.get(name), self.run.seats.get(name)
-            if exchange and not (known and known.exchange is exchange):
-                self._errands[name] = self._errand(name, exchange, now)
+        for seat, name in enumerate(sorted(woken & self.run.seats.keys())):
+            known, exchange = self._errands.get(name), self.run.seats[name]
+            if not (known and known.exchange is exchange):
+                self._errands[name] = self._errand(name, exchange, seat, now)
         woken.clear()
         seats = self.run.seats
         self._errands = {n: e for n, e in self._errands.items() if seats.get(n) is e.exchange}
 
-    def _errand(self, name: str, exchange: Exchange, now: float) -> _Errand:
+    def _errand(self, name: str, exchange: Exchange, seat: int, now: float) -> _Errand:
         run, client, assignment = self.run, self._indexes[name], self.run.assignment(name)
         assert assignment
         frame = self.store.spool_path(run.id, name, exchange.kind)
         files = self._download(name, assignment) if exchange.kind in ("train", "evaluate") else ()
-        order = Order(client, assignment, frame, frame.with_suffix(".memory"), files)
+        memory, settings = frame.with_suffix(".memory"), run.job.aggregate
+        if exchange.kind == "train" and not (settings.buffer or settings.secure):
+            frame = frame.with_stem(f"seat-{seat}")  # which the next cohort writes over
+        order = Order(client, assignment, frame, memory, files)
         if exchange.kind != "train":
             return _Errand(exchange, order, now)
         due = now + self.pace.training_seconds(client)

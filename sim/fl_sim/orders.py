@@ -10,6 +10,7 @@ from fl_client.config import SiteConfig
 from fl_client.factory import Factory, describe_error
 from fl_client.source import Traits
 from fl_shared.errors import FedlaneError
+from fl_shared.files import without_truncating
 from fl_shared.messages import Assignment, Brief, Excuse
 
 
@@ -89,7 +90,6 @@ class Disk:
         return path.read_bytes() if path.exists() else b""
 
     def write(self, path: Path, pieces: Iterable[bytes | memoryview]) -> None:
-        """In place, which spares fresh pages. Each kind of file tells where it ends."""
-        path.touch()
-        with path.open("r+b") as file:
+        """Each kind of file tells where it ends."""
+        with open(path, "wb", opener=without_truncating) as file:
             file.writelines(pieces)

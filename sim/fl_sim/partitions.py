@@ -1,5 +1,6 @@
 """Ways to deal one data set out to simulated clients."""
 
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from pydantic import Field
 
 from fl_client.round import Context
 from fl_shared.errors import ConfigError
+from fl_shared.layout import digest_of
 from fl_shared.seeds import seeded_generator
 from fl_shared.settings import Catalogue, Option
 
@@ -84,12 +86,22 @@ def partition(labels: Any, context: Context, kind: str = "iid", **options: Any) 
     if len(values) < context.count:
         raise ConfigError(f"{len(values)} rows are too few for {context.count} clients; use fewer")
     values = values.astype(str) if values.dtype.hasobject else values
-    return _deal(values.tobytes(), values.dtype, split, context.count)[context.index].copy()
+    labels = _Labels(digest_of(values), values.dtype, values)
+    return _deal(labels, split, context.count)[context.index].copy()
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """Known by their digest, since every call of a factory looks them up."""
+
+    digest: str
+    dtype: np.dtype
+    values: np.ndarray = field(compare=False)
 
 
 @lru_cache(4)
-def _deal(labels: bytes, dtype: np.dtype, split: Split, count: int) -> list[np.ndarray]:
-    classes = np.unique(np.frombuffer(labels, dtype), return_inverse=True)[1]
+def _deal(labels: _Labels, split: Split, count: int) -> list[np.ndarray]:
+    classes = np.unique(labels.values.ravel(), return_inverse=True)[1]
     return _grouped(split.owners(classes, count))
 
 

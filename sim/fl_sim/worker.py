@@ -1,28 +1,25 @@
 """Plays one client at a time, with the `Site` that the daemon uses."""
 
-import gc
 import pickle
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import psutil
+import numpy as np
 
 from fl_client.devices import devices_of
 from fl_client.round import Context
 from fl_client.site import Site
-from fl_client.source import FromFactory, Source, open_source
+from fl_client.source import FromFactory, Source, open_source, traits_of
 from fl_client.step import Inputs
+from fl_shared.errors import TaskError
 from fl_shared.layout import Arrays
-from fl_shared.limits import MIB
 from fl_shared.messages import Brief
 from fl_shared.plugins import load_plugins
 from fl_shared.tensorfile import views
+from fl_sim.built import BuiltSites
 from fl_sim.orders import Batch, Disk, Fault, Introduction, Order, Reply, Setup
-
-KEPT_MODELS_BYTES = 128 * MIB
-KEPT_BYTES = 1024 * MIB
-GARBAGE_BYTES = 256 * MIB
 
 
 class Worker:
@@ -31,7 +28,7 @@ class Worker:
         self.setup, self.rank, self.device = setup, rank, setup.config.device
         self.transforms = load_plugins("fedlane.transforms", setup.config.plugins)
         self.transforms |= setup.transforms
-        self._sites = _Sites()
+        self._sites = BuiltSites()
         self._held: dict[Path | None, Arrays] = {}
 
     def serve(self, batch: Batch, disk: Disk) -> list[Reply]:
@@ -50,10 +47,11 @@ class Worker:
     def _attend(self, order: Order, batch: Batch, disk: Disk) -> Reply:
         site = None
         try:
-            site = self._sites.find(order.client) or self._new_site(order.client)
-            if order.assignment is None:
-                return _introduce(site)
-            reply = self._answer(site, order, batch.brief, disk)
+            asked = order.assignment
+            as_built = asked is not None and asked.kind == "layout"
+            site = self._sites.find(order.client, as_built=as_built) or self._new_site(order.client)
+            brief = batch.brief
+            reply = self._answer(site, order, brief, disk) if asked else _introduce(site, brief)
             self._sites.keep(site, batch.room)
             return reply
         except (Exception, SystemExit) as error:
@@ -67,7 +65,9 @@ class Worker:
         site.memory.update(remembered)
         self._held = {path: self._held[path] for path in order.files if path in self._held}
         for path in set(order.files) - self._held.keys():
-            self._held[path] = views(disk.read(path)) if path else {}
+            self._held[path] = (
+                views(np.frombuffer(disk.read(path), np.uint8).copy()) if path else {}
+            )
         inputs = Inputs(*(self._held[path] for path in order.files))
         try:
             frame = site.answer(brief, order.assignment, inputs)
@@ -97,45 +97,16 @@ class Worker:
         return open_source(task.model_copy(update={"table": table}), context)
 
 
-class _Sites:
-    """Clients that stay built, to spare calls of the factory: the first that fit, and the last.
-
-    Evaluation visits every client in turn, so dropping the oldest would never find one.
-    """
-
-    def __init__(self) -> None:
-        self._kept: dict[int, Site] = {}
-        self._last: Site | None = None
-        self._process = psutil.Process()
-        self._at_first = self._after_sweep = 0
-
-    def find(self, client: int) -> Site | None:
-        if client in self._kept:
-            return self._kept[client]
-        if self._last is None or self._last.context.index != client:
-            self._last = None
-            if self._in_use() > self._after_sweep + GARBAGE_BYTES:
-                gc.collect()  # a dropped task is often part of a cycle
-                self._after_sweep = self._in_use()
-        return self._last
-
-    def keep(self, site: Site, room: int) -> None:
-        if site.context.index in self._kept or site.learner is None:
-            return
-        self._at_first = self._at_first or self._in_use()
-        count, model = len(self._kept) + 1, sum(t.nbytes for t in site.learner.layout.tensors)
-        fits = count <= room and count * model <= KEPT_MODELS_BYTES
-        if fits and self._in_use() < self._at_first + KEPT_BYTES:
-            self._kept[site.context.index] = site
-        else:
-            self._last = site
-
-    def _in_use(self) -> int:
-        return self._process.memory_info().rss
-
-
-def _introduce(site: Site) -> Introduction:
-    traits = site.source.traits(site.context, private=site.config.privacy is not None)
+def _introduce(site: Site, brief: Brief) -> Introduction:
+    """The job is known already, so the task that a daemon builds as a trial can be the real one."""
+    private = site.config.privacy is not None
+    if isinstance(site.source, FromFactory):
+        with suppress(TaskError):  # which the client says again when it is asked to take part
+            site.fit(brief)
+    if site.learner:
+        traits = traits_of(site.learner.task, private)
+    else:
+        traits = site.source.traits(site.context, private)
     evaluates = traits.evaluates and site.releases_figures
     cards = _count_cards(traits.framework) if traits.device.startswith("cuda") else 0
     return Introduction(replace(traits, evaluates=evaluates), cards)

@@ -136,7 +136,7 @@ def test_each_no_has_its_reason(monkeypatch, built, driver, hidden, cards, reaso
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cards > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
-    monkeypatch.setattr("ctypes.util.find_library", lambda name: driver)
+    monkeypatch.setattr("fl_client.devices._has_driver", lambda: driver)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if not hidden:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

@@ -15,19 +15,13 @@ from safetensors.numpy import load_file, save_file
 import fl_sim
 from fl_client import ArrayTask, FedlaneError, Mean
 from fl_shared.errors import ConfigError
-from fl_sim import crew, worker
+from fl_sim import built, crew, worker
 from tests.frameworks import kit as kits
 from tests.harness import TERMINAL
 from tests.sim.kit import assert_close, cohorts, line, mean_step, simulate
 from tests.tasks import Line
 
 NAMES = [f"client-{index}" for index in range(5)]
-
-
-@pytest.fixture(autouse=True)
-def seed_no_framework(monkeypatch):
-    """Other tests have imported them all, and seeding each for every NumPy client takes minutes."""
-    monkeypatch.setattr("fl_client.factory._seed_everything", np.random.seed)
 
 
 def test_a_thousand_clients_keep_their_state_with_few_models_in_memory():
@@ -60,9 +54,48 @@ def test_large_models_are_not_kept_and_the_bytes_are_the_same(monkeypatch):
         return Line(context.name, momentum=0.9)
 
     kept, while_kept = simulate(factory), len(calls)
-    monkeypatch.setattr(worker, "KEPT_MODELS_BYTES", 1)
+    monkeypatch.setattr(built, "KEPT_MODELS_BYTES", 1)
     assert simulate(factory).weights["w"].tobytes() == kept.weights["w"].tobytes()
-    assert while_kept == 2 * 5 and len(calls) > 60
+    assert while_kept == 5 and len(calls) > 60
+
+
+@pytest.mark.parametrize("holds_a_view", [False, True])
+def test_torch_clients_past_the_limit_share_one_model_and_give_the_same_bytes(
+    holds_a_view, monkeypatch
+):
+    import torch
+
+    from fl_client import TorchTask
+
+    calls, places = [], set()
+
+    class Watched(TorchTask):
+        def compute_loss(self, batch):
+            places.add(self.model[0].weight.data_ptr())
+            return super().compute_loss(batch) * (1 + self.view.square().sum())
+
+    def factory(context):
+        calls.append(context.index)
+        torch.manual_seed(context.index)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+        data = torch.utils.data.TensorDataset(torch.randn(8, 3), torch.randn(8, 2))
+        task = Watched(model, "mse", data)
+        task.view = model[0].bias.detach() if holds_a_view else torch.zeros(1)
+        return task
+
+    def run():
+        calls.clear()
+        train = {"optimizer": "adam", "keep_optimizer": True, "personal": ["1.weight"]}
+        # The first by name gives version 0, and is the last to be built.
+        result = simulate(factory, 4, 3, train=train, cohort={"names": list("dcba")})
+        return {name: array.tobytes() for name, array in result.weights.items()}
+
+    monkeypatch.setattr(crew, "KEPT_CLIENTS", 1)
+    shared = run()
+    if not holds_a_view:
+        assert (calls, len(places)) == ([0, 1, 2, 3, 3], 1)
+    monkeypatch.setattr(built, "KEPT_MODELS_BYTES", 1)
+    assert run() == shared and len(calls) > 12
 
 
 def test_a_notebooks_functions_run_in_other_processes(capfd):
@@ -129,7 +162,7 @@ def test_dropouts_follow_their_rates_and_the_seed():
 
 
 def test_a_secure_sum_with_dropouts_is_the_plain_mean_of_those_who_stayed(monkeypatch):
-    monkeypatch.setattr(worker, "KEPT_MODELS_BYTES", 1)
+    monkeypatch.setattr(built, "KEPT_MODELS_BYTES", 1)
     job = {"aggregate": {"secure": True}, "cohort": {"min": 3}, "options": {"dropout": 0.2}}
     result, w = simulate(rounds=4, **job), np.zeros(4)
     for names in cohorts(result):

@@ -19,7 +19,7 @@ from fl_client.frameworks.torch.private import PrivateLoop
 from fl_client.frameworks.torch.probe import probe_task
 from fl_client.gradcheck import Probe
 from fl_client.round import Recipe, Round
-from fl_client.task import Figures
+from fl_client.task import Figures, Task
 from fl_shared.errors import TaskError
 from fl_shared.layout import Arrays, Tensor
 from fl_shared.metrics import Outputs, Scorer
@@ -121,6 +121,10 @@ class TorchTask(BuiltInTask):
     def write_tensors(self, arrays: Arrays) -> None:
         with devices.scope(self.device):
             tensors.write_tensors(self.model, arrays)
+
+    def borrow_tensors(self, lender: Task, names: Iterable[str]) -> bool:
+        self._optimizer = None  # whose state is as large as they are
+        return isinstance(lender, TorchTask) and tensors.borrow(self.model, lender.model, names)
 
     def read_optimizer(self) -> dict[str, np.ndarray]:
         return Vector(self._optimizer_state()).to_numpy()

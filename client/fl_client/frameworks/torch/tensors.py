@@ -1,6 +1,7 @@
 """A module's tensors: their names and roles, and how they are written and moved."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,9 +57,35 @@ def write_tensors(model: nn.Module, arrays: Arrays) -> None:
         ):
             target.copy_(source)
     # A layer's extra state is handed out as a copy, so only the layer can take it back.
-    live = {*map(id, model.parameters()), *map(id, model.buffers())}
-    if extra := {name: tensors[name] for name in arrays if id(tensors[name]) not in live}:
+    others = {name: tensors[name] for name in arrays if not isinstance(tensors[name], nn.Parameter)}
+    live = {*map(id, model.parameters()), *map(id, model.buffers())} if others else ()
+    if extra := {name: tensor for name, tensor in others.items() if id(tensor) not in live}:
         model.load_state_dict(extra, strict=False)
+
+
+def borrow(model: nn.Module, lender: nn.Module, names: Iterable[str]) -> bool:
+    """Point parameters on the CPU at the memory of their namesakes: all of them, or none."""
+    ours, theirs = named_tensors(model), named_tensors(lender)
+    pairs: list[tuple[Any, Any]] = [(ours[name], theirs.get(name)) for name in names]
+    if not all(_are_alike(own, lent) for own, lent in pairs):
+        return False
+    pairs = [(own, lent) for own, lent in pairs if own.data_ptr() != lent.data_ptr()]
+    if any(_is_viewed(own) for own, _ in pairs):
+        return False
+    for own, lent in pairs:
+        own.data = lent.data
+    return True
+
+
+def _are_alike(*tensors: Any) -> bool:
+    are_plain = all(type(tensor) is nn.Parameter and tensor.is_cpu for tensor in tensors)
+    return are_plain and len({(t.dtype, t.shape, t.stride()) for t in tensors}) == 1
+
+
+def _is_viewed(tensor: torch.Tensor) -> bool:
+    """A view that the user holds would be left behind. The tensor and this lookup count as two."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def move_modules(
