@@ -11,8 +11,9 @@ TENSORS = 50
 def numpy_task(size):
     class AddOne(fl_client.ArrayTask):
         def train(self, round):
+            amount = round.number if round.params.get("rising") else 1
             for array in self.weights.values():
-                array += 1
+                array += amount
             return 1
 
     return AddOne({str(index): np.full(size, 0, np.float32) for index in range(TENSORS)})

@@ -21,6 +21,9 @@ def measure(parameters, sites, rounds=5, *, aggregate=None, framework="numpy", t
     """`via` maps the server's port to the URL that a site is to dial."""
     job = {"name": "job", "rounds": rounds + 1, "clients": {"min": sites}}
     job["aggregate"] = aggregate or {}
+    # Top-k and server transforms give another model by design; tests check those.
+    is_exact = not job["aggregate"].keys() & {"compression", "transforms"}
+    job["params"] = {"rising": not is_exact}  # a site would not fetch the same patch twice
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
         server = lab.start_server(job, *(["--tls", "auto"] if tls else []), tokens=True)
         args = {"parameters": parameters, "framework": framework}
@@ -36,8 +39,6 @@ def measure(parameters, sites, rounds=5, *, aggregate=None, framework="numpy", t
         server_peak, site_peak = peak_mib(server.pid), peak_mib(clients[-1].pid)
         records = lab.finish()
         visits = [v for r in records[1:] for v in lab.get(f"/v1/jobs/job/rounds/{r['round']}")]
-        # Top-k and server transforms give another model by design; tests check those.
-        is_exact = not job["aggregate"].keys() & {"compression", "transforms"}
         if is_exact and not is_correct(list(lab.model().values()), parameters, rounds + 1):
             raise SystemExit(f"the final model is not {parameters} values of {rounds + 1}")
         bare = int((lab.folder / f"site-s{sites - 1}" / "framework_bytes").read_text()) / 2**20

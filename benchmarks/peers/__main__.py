@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from statistics import mean
 
 import psutil
 
@@ -16,8 +19,8 @@ PEERS = {"declearn": "declearn[websockets]==2.9.1", "Flower": "flwr==1.42.0"}
 MODELS_A_SITE = {"declearn": 12, "Flower": 22}
 """About how many models' worth of memory each site costs, its share of the server included."""
 LARGE, SMALL = 25_000_000, 10_000
-CASES = [(LARGE, 4, 4), (LARGE, 16, 2), (SMALL, 4, 200)]
-"""Parameters, sites, and the rounds that are timed."""
+CASES = {(LARGE, 4, 4): 2, (LARGE, 16, 2): 1, (SMALL, 4, 200): 6}
+"""Parameters, sites and timed rounds; and how often the systems take turns, as a machine drifts."""
 
 
 def environment_of(peer):
@@ -39,15 +42,29 @@ def run_script(python, module, case):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def compare(case, pythons):
+def run_fedlane(case):
     own = rounds.measure(*case)
-    results = {"fedlane": own | {"bytes": own["bytes_up"] + own["bytes_down"]}}
+    return own | {"bytes": own["bytes_up"] + own["bytes_down"]}
+
+
+def compare(case, pythons):
+    systems = {"fedlane": run_fedlane}
     for peer, python in pythons.items():
         if case[0] * 4 * case[1] * MODELS_A_SITE[peer] < psutil.virtual_memory().total:
-            results[peer] = run_script(python, peer.lower(), case)
+            systems[peer] = partial(run_script, python, peer.lower())
         else:
             print(f"{peer} is left out with {case[1]} sites: this machine has too little memory")
-    results["bare TCP"] = run_script(sys.executable, "floor", case)
+    systems["bare TCP"] = partial(run_script, sys.executable, "floor")
+    turns = {system: [] for system in systems}
+    for _ in range(CASES[case]):
+        for system, run in systems.items():
+            os.sync()  # so that no system pays for the files of the one before
+            turns[system].append(run(case))
+    results = {
+        system: {key: mean(run[key] for run in runs) for key in runs[0]}
+        for system, runs in turns.items()
+    }
+    own = results["fedlane"]
     for system, figures in results.items():
         seconds = figures["seconds_per_round"]
         print(
