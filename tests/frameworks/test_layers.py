@@ -1,5 +1,7 @@
 """Common layers train on every device with each named loss, and agree with the CPU."""
 
+import pytest
+
 from tests.frameworks.kit import assert_close, assert_placed, make_round, rows, train, weights_of
 
 # Gradients near zero are mostly rounding, which a small eps would blow up into whole steps.
@@ -9,9 +11,10 @@ OPTIMIZERS = [
 ]
 
 
-def test_layers_agree_with_the_cpu(kit, off_cpu, subtests):
+@pytest.mark.parametrize("part", [slice(2), pytest.param(slice(2, None), marks=pytest.mark.slow)])
+def test_layers_agree_with_the_cpu(kit, off_cpu, part, subtests):
     losses = list(kit.LOSSES.items())
-    for turn in range(max(len(losses), len(OPTIMIZERS))):
+    for turn in range(max(len(losses), len(OPTIMIZERS)))[part]:
         (loss, kind), optimizer = losses[turn % len(losses)], OPTIMIZERS[turn % len(OPTIMIZERS)]
         with subtests.test(loss=loss, optimizer=optimizer["name"]):
             data, round = rows(8, kind), make_round(optimizer, steps=2)
