@@ -1,6 +1,7 @@
 """The life of a site's process: join, ask for work, do it, and stay for the next job."""
 
 import _thread
+import gc
 import logging
 import threading
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from fl_client.config import ClientConfig
-from fl_client.consent import check_terms, decision_on
+from fl_client.consent import decision_on
 from fl_client.downloads import Downloads
 from fl_client.memory import FolderMemory
 from fl_client.round import Context
@@ -53,6 +54,7 @@ class Daemon:
             load_plugins("fedlane.transforms", config.plugins),
         )
         self.traits = source.traits(context, private=config.privacy is not None)
+        gc.collect()  # the trial's model is often part of a cycle
         self.site = Site(config, context, source, self.memory, own)
         self._brief: Brief | None = None
         self._downloads: Downloads | None = None
@@ -136,7 +138,6 @@ class Daemon:
     def _answer(self, assignment: Assignment) -> Frame:
         brief = self._brief_of(assignment.job)
         self._check_approval(brief)
-        check_terms(self.config, brief.job)
         started, inputs = time.perf_counter(), Inputs()
         if assignment.kind in ("train", "evaluate"):
             if not (self._downloads and assignment.model):

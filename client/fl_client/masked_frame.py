@@ -91,7 +91,7 @@ class MaskedFrame(Frame):
     def bytes_of(self, spec: Spec, start: int, stop: int) -> memoryview:
         source, grid = self._sources[spec.name]
         width = grid.digits * grid.word.itemsize
-        first, last = start // width, -(-stop // width)
+        first, last = start // width, min(-(-stop // width), source.size)
         words = np.empty((last - first, grid.digits), grid.word)
         for low, high in _blocks(first, last):
             block = words[low - first : high - first].reshape(-1)

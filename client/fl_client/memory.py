@@ -1,10 +1,11 @@
 """What a site remembers: named blobs, each of which is replaced whole or not at all."""
 
+import os
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 
 from fl_shared.errors import StorageError
-from fl_shared.files import PARTIAL, write_file
+from fl_shared.files import PARTIAL, inside, write_file
 
 Memory = MutableMapping[str, bytes]
 """Keys are made of ids, numbers and fixed words, never of anyone's text."""
@@ -23,7 +24,7 @@ class FolderMemory(Memory):
 
     def __getitem__(self, key: str) -> bytes:
         try:
-            return (self.folder / key).read_bytes()
+            return inside(self.folder, key).read_bytes()
         except FileNotFoundError:
             raise KeyError(key) from None
 
@@ -41,7 +42,7 @@ class FolderMemory(Memory):
         (self.folder / key).unlink(missing_ok=True)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([path.name for path in self.folder.iterdir() if path.suffix != PARTIAL])
+        return iter([name for name in os.listdir(self.folder) if not name.endswith(PARTIAL)])  # noqa: PTH208
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

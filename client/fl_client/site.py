@@ -16,7 +16,8 @@ from fl_client.step import Inputs, Learner
 from fl_shared.errors import ConfigError, DataError, ProtocolError, StorageError, TaskError
 from fl_shared.export import whole_model
 from fl_shared.frames import Frame
-from fl_shared.layout import Arrays, Spec
+from fl_shared.job import Job
+from fl_shared.layout import Arrays, table_of
 from fl_shared.messages import Assignment, Brief, Contribution, Ending, Excuse
 from fl_shared.metrics import build_metrics, reveals_rows
 from fl_shared.settings import parse
@@ -50,6 +51,7 @@ class Site:
         self.ledger = Ledger(config.privacy, memory) if config.privacy else None
         self.masking = Masking(context.name, memory, config.secure)
         self.learner: Learner | None = None
+        self._agreed: Job | None = None
         self._checked: Brief | None = None
         self._job: str | None = None
         self._kept: _Kept | None = None
@@ -65,14 +67,14 @@ class Site:
     def answer(
         self, brief: Brief, assignment: Assignment, inputs: Inputs, download_seconds: float = 0
     ) -> Frame:
-        check_terms(self.config, brief.job)
+        self._consent_to(brief)
         started = time.perf_counter()
         fields, arrays = self._perform(brief, assignment, inputs)
-        fields["tensors"] = [Spec.of(name, array) for name, array in arrays.items()]
         if self.config.privacy is None:  # how long DP-SGD took says something of its samples
             fields["work_seconds"] = time.perf_counter() - started
         fields["download_seconds"] = download_seconds
-        frame = Frame(parse(Contribution, fields, "bad answer", ProtocolError), arrays)
+        told = parse(Contribution, fields, "bad answer", ProtocolError)
+        frame = Frame(told, arrays, table_of(arrays))
         if brief.job.aggregate.secure and assignment.kind in ("train", "evaluate"):
             return self.masking.mask(brief, assignment, inputs, frame)
         return frame
@@ -165,12 +167,14 @@ class Site:
     def _prepare(self, brief: Brief, inputs: Inputs) -> Learner:
         learner = self.fit(brief)
         if brief.layout and self._checked is None:
-            learner.start_from(inputs.resident)
+            if inputs.resident:
+                learner.start_from(inputs.resident)
             self._checked = brief
         return learner
 
     def fit(self, brief: Brief) -> Learner:
         """Build the task for a job, and make sure that its model is the job's."""
+        self._consent_to(brief)
         config, job = self.config, brief.job
         if self.learner is None or self._job != brief.id:
             self.learner = self._checked = None
@@ -198,6 +202,11 @@ class Site:
                 )
         return self.learner
 
+    def _consent_to(self, brief: Brief) -> None:
+        if brief.job is not self._agreed:
+            check_terms(self.config, brief.job)
+            self._agreed = brief.job
+
     def _state(self, job: str, counted: int) -> Arrays:
         try:
             stored = self.memory.get(key := f"{job}.state.{counted}")
@@ -206,6 +215,6 @@ class Site:
             raise StorageError(f"{key} in the state folder is damaged; delete it") from None
 
     def _forget_states(self, job: str, keep_round: int | None) -> None:
-        for key in list(self.memory):
-            if key.startswith(f"{job}.state.") and key != f"{job}.state.{keep_round}":
-                del self.memory[key]
+        states = {key for key in self.memory if key.startswith(f"{job}.state.")}
+        for key in states - {f"{job}.state.{keep_round}"}:
+            del self.memory[key]

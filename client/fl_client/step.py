@@ -127,6 +127,8 @@ class Learner:
             )
 
         after = self._read_checked(self.layout.trainable)
+        if after.device == "cpu" and not self._update_chain:
+            after = Vector(after.to_numpy())  # which spares TensorFlow and JAX a copy of the model
         start = after.adopt({name: inputs.model[name] for name in after}).widened()
         update = after.cast_like(start) - start
         arrays, kept = self._changed_buffers(inputs.model), _copied(self.task.state, "task")
@@ -189,11 +191,15 @@ class Learner:
         return values
 
     def _changed_buffers(self, model: Arrays) -> dict[str, np.ndarray]:
+        if not self.layout.buffers:
+            return {}
         values = self._read_checked(self.layout.buffers).to_numpy()
         copies = {t.name: values[t.name].astype(DTYPES[t.dtype]) for t in self.layout.buffers}
         return {n: a for n, a in copies.items() if raw_bytes(a) != raw_bytes(model[n])}
 
     def _personal_state(self) -> dict[str, np.ndarray]:
+        if not self._personal:
+            return {}
         return _copied(self.task.read_tensors(self._personal).to_numpy(), "personal")
 
     def _describe(self, tensors: list[Tensor]) -> Layout:

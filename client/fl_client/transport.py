@@ -55,6 +55,13 @@ class Transport:
         self._next: Work | None = None
         self._enclosed: bytes | None = None
         """What came with the last receipt."""
+        self._retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(self._may_pass),
+            wait=tenacity.wait_random_exponential(multiplier=0.1, max=4),
+            stop=lambda _: self.last_word is not None,
+            before_sleep=_complain,
+            reraise=True,
+        )
 
     def join(self) -> None:
         self._persist(lambda: self.renew(self.welcome))
@@ -130,8 +137,9 @@ class Transport:
     def _send_range(self, exchange: str, frame: Frame, start: int) -> Receipt:
         stop = min(start + self._range, frame.size)
         pieces = frame.range(start, stop)
-        query = f"offset={start}&size={frame.size}&checksum={checksum(pieces)}"
         body = b"".join(pieces) if stop - start <= BLOCK else pieces
+        digest = checksum([body] if isinstance(body, bytes) else body)
+        query = f"offset={start}&size={frame.size}&checksum={digest}"
         headers = {"Content-Length": str(stop - start)}
         try:
             reply = self._call("PUT", f"/exchanges/{exchange}?{query}", body, headers)
@@ -151,20 +159,11 @@ class Transport:
         return receipt
 
     def _persist(self, attempt: Callable[[], Result]) -> Result:
-        def complain(state: tenacity.RetryCallState) -> None:
-            if state.attempt_number % 100 == 2 and state.outcome:
-                log.warning("%s; trying again until it works", state.outcome.exception())
+        return self._retrying(self._in_session, attempt)
 
+    def _may_pass(self, error: BaseException) -> bool:
         # A certificate or a proxy that fails after it has worked is no typo, and may come right.
-        passing = (Unreachable, ConfigError) if self.welcome else Unreachable
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(passing),
-            wait=tenacity.wait_random_exponential(multiplier=0.1, max=4),
-            stop=lambda _: self.last_word is not None,
-            before_sleep=complain,
-            reraise=True,
-        )
-        return retrying(self._in_session, attempt)
+        return isinstance(error, (Unreachable, ConfigError) if self.welcome else Unreachable)
 
     def _in_session(self, attempt: Callable[[], Result]) -> Result:
         welcome = self.welcome
@@ -194,6 +193,11 @@ class Transport:
     def _headers(self) -> dict[str, str]:
         session = self.welcome.session if self.welcome else ""
         return {SITE_HEADER: quote(self.name), SESSION_HEADER: session, "Content-Type": MEDIA_TYPE}
+
+
+def _complain(state: tenacity.RetryCallState) -> None:
+    if state.attempt_number % 100 == 2 and state.outcome:
+        log.warning("%s; trying again until it works", state.outcome.exception())
 
 
 def open_jobs(link: Link, name: str, task: str) -> list[Brief]:

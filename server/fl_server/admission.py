@@ -1,5 +1,6 @@
 """What a contribution must be before anything is computed from it."""
 
+from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -14,7 +15,7 @@ from fl_shared.codecs import PLAIN
 from fl_shared.contents import check_table
 from fl_shared.errors import ProtocolError
 from fl_shared.frames import read_frame
-from fl_shared.layout import DTYPES, Spec
+from fl_shared.layout import DTYPES, Spec, Table
 from fl_shared.messages import Brief, Kind
 from fl_shared.metrics import build_metrics
 from fl_shared.tensorfile import ArrayFile
@@ -28,8 +29,7 @@ def largest_answer(brief: Brief, kind: Kind) -> int:
     if _is_masked(brief, kind):
         return largest_secure_answer(brief, kind)
     if kind == "train" and brief.layout:
-        arrays = [*brief.required_arrays, *brief.layout.buffers]
-        return sum(spec.nbytes for spec in arrays)
+        return sum(table.nbytes for table in brief.update_tables)
     return {"layout": limits.MODEL_BYTES, "evaluate": limits.SUMS_BYTES}.get(kind, 0)
 
 
@@ -64,9 +64,7 @@ def _check_examples(brief: Brief, examples: int) -> None:
 def _check_update(brief: Brief, answer: Answer) -> None:
     job, layout, arrays = brief.job, brief.layout, answer.arrays
     assert layout
-    check_table(arrays.specs, required := brief.required_arrays, layout.buffers)
-    if any(name != spec.name for name, spec in zip(arrays, required, strict=False)):
-        raise ProtocolError("the tensors are not in the layout's order, with buffers last")
+    _check_update_table(arrays.table, *brief.update_tables)
     if job.privacy and (changed := [t.name for t in layout.buffers if t.name in arrays]):
         raise ProtocolError(
             f"buffer {changed[0]!r} changed, which central privacy cannot hide;"
@@ -76,6 +74,13 @@ def _check_update(brief: Brief, answer: Answer) -> None:
     if (codec := job.aggregate.codec) is not PLAIN:
         for tensor in layout.trainable:
             codec.check(arrays, tensor)
+
+
+@lru_cache(4)
+def _check_update_table(found: Table[Spec], required: Table[Spec], optional: Table[Spec]) -> None:
+    check_table(found.specs, required.in_order, optional.in_order)
+    if any(name != wanted for name, wanted in zip(found.specs, required.specs, strict=False)):
+        raise ProtocolError("the tensors are not in the layout's order, with buffers last")
 
 
 def _check_sums(brief: Brief, arrays: ArrayFile) -> None:
@@ -97,13 +102,20 @@ def _check_model(brief: Brief, answer: Answer) -> None:
             peak_of(answer.arrays, tensor.name)
 
 
+@lru_cache(4)
+def _runs_of(table: Table[Spec]) -> Table[Spec]:
+    """Neighbours of one dtype, as one array."""
+    runs = groupby(table.in_order, attrgetter("dtype"))
+    return Table(
+        [
+            Spec(name=str(index), dtype=dtype, shape=(sum(spec.size for spec in specs),))
+            for index, (dtype, specs) in enumerate(runs)
+        ]
+    )
+
+
 def _peak_of_all(arrays: ArrayFile) -> float:
-    """Neighbours of one dtype are read as one array."""
-    runs = [
-        Spec(name=str(index), dtype=dtype, shape=(sum(spec.size for spec in specs),))
-        for index, (dtype, specs) in enumerate(groupby(arrays.specs.values(), attrgetter("dtype")))
-    ]
-    few = ArrayFile(arrays.path, runs, arrays.start)
+    few = ArrayFile(arrays.path, _runs_of(arrays.table), arrays.start)
     try:
         return max((peak_of(few, name) for name in few), default=0)
     except ProtocolError:

@@ -76,6 +76,8 @@ class Clerk:
     def _perform(self, run: Run, action: Action) -> Any:
         match action:
             case Save():
+                if action.after:
+                    self._inspect(run, action.after.updates)
                 self.store.save(run.id, action, _must_be_durable(run.job, action))
                 if action.visits:
                     self._clear_round(run, action)

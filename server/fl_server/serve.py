@@ -120,6 +120,7 @@ class _Http(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
+            interface="asgi3",
             http=Connection,
             ws="none",
             server_header=False,

@@ -12,7 +12,7 @@ from typing import Any
 from fl_server import reporting
 from fl_server.access import Audit, Tokens
 from fl_server.clerk import Clerk
-from fl_server.coordinator.actions import Action, Save
+from fl_server.coordinator.actions import Action, Combine, Save
 from fl_server.coordinator.coordinator import DEAD_AFTER, RETRY_SECONDS, Coordinator
 from fl_server.coordinator.records import Progress, SiteRecord
 from fl_server.coordinator.run import Run
@@ -30,7 +30,8 @@ Listener = Callable[[Brief, Progress], None]
 
 TICK_SECONDS = 0.5
 POLL_SECONDS = 20.0
-TURNS = 2
+CROWD, TURNS = 16, 2
+QUICK_SECONDS = 0.008
 
 
 class Conflict(FedlaneError):
@@ -55,6 +56,7 @@ class Service:
         self._submitting = asyncio.Lock()
         self._telling = ThreadPoolExecutor(1)
         self._stalls: dict[str, str | None] = {}
+        self._tiny: set[str] = set()
 
     def start(self) -> None:
         self.is_running = True
@@ -90,8 +92,9 @@ class Service:
 
     async def take_turn(self) -> None:
         """Let a few sites through in each pass of the loop, so that a crowd holds up no status."""
-        async with self._turns:
-            await asyncio.sleep(0)
+        if len(self.roster.sites) >= CROWD:
+            async with self._turns:
+                await asyncio.sleep(0)
 
     def find(self, name: str) -> Run:
         runs = {run.job.name: run for run in self.coordinator.runs.values()}
@@ -153,14 +156,27 @@ class Service:
 
     async def _perform(self, run: Run, action: Action) -> None:
         changed = self._changed_sites() if isinstance(action, Save) else []
-        outcome = await asyncio.to_thread(self._work_off, run, action, changed)
+        if self._is_quick(run, action):
+            outcome = self._work_off(run, action, changed)
+        else:
+            outcome = await asyncio.to_thread(self._work_off, run, action, changed)
         self.coordinator.done(run, outcome)
         self.settle()
 
+    def _is_quick(self, run: Run, action: Action) -> bool:
+        """Trips to a thread would be 5% of a tiny job's round. One slow action ends this."""
+        is_tiny = run.id in self._tiny and len(self.roster.sites) < CROWD
+        return is_tiny and isinstance(action, Combine | Save)
+
     def _work_off(self, run: Run, action: Action, changed: list[SiteRecord]) -> Any:
+        started = time.perf_counter()
         if changed:  # first, so that a stored cohort's sites are known after a restart
             self._put_sites(changed)
         outcome = self.clerk.perform(run, action)
+        if time.perf_counter() - started > QUICK_SECONDS:
+            self._tiny.discard(run.id)
+        elif isinstance(action, Combine):
+            self._tiny.add(run.id)
         if isinstance(action, Save) and not isinstance(outcome, Exception):
             with suppress(StorageError):
                 self._report(run, action)

@@ -13,7 +13,7 @@ import xxhash
 
 from fl_shared import limits
 from fl_shared.errors import StorageError
-from fl_shared.files import publish, release_pages, scratch_file
+from fl_shared.files import inside, publish, release_pages, scratch_file
 from fl_shared.frames import checksum
 from fl_shared.messages import File
 from fl_shared.tensorfile import ArrayFile
@@ -29,7 +29,7 @@ class Shelf:
         """The size and time at which each file was last known to match its hash."""
 
     def path(self, digest: str) -> Path:
-        return self.folder / f"{digest}.safetensors"
+        return inside(self.folder, f"{digest}.safetensors")
 
     def add(
         self, chunks: Iterable[bytes | memoryview], check: Callable[[Path], None] | None = None

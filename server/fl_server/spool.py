@@ -1,7 +1,6 @@
 """Takes a frame range by range onto the disk, and has it checked once it is whole."""
 
 import asyncio
-import os
 import shutil
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from fl_server.coordinator.run import Run
 from fl_server.service import Service
 from fl_shared import limits
 from fl_shared.errors import FedlaneError, ProtocolError, StorageError
-from fl_shared.files import release_pages
+from fl_shared.files import release_pages, without_truncating
 from fl_shared.messages import Excuse
 
 Body = Callable[[Callable[[bytes], None]], Awaitable[None]]
@@ -126,7 +125,7 @@ class Spool:
             position += len(chunk)
 
         # With no buffer, a request that was overtaken has nothing left to write.
-        with open(upload.path, "wb", buffering=0, opener=_without_truncating) as file:
+        with open(upload.path, "wb", buffering=0, opener=without_truncating) as file:
             await body(write)
             write(b"")
             if upload.will_be_hardened:
@@ -152,10 +151,6 @@ class Spool:
     def _refuse(self, site: str, exchange: str, error: ProtocolError) -> None:
         if seat := self.service.coordinator.seat(site, exchange):
             self.service.excuse(seat[0], site, Excuse(reason=str(error)), "was refused")
-
-
-def _without_truncating(path: str, flags: int) -> int:
-    return os.open(path, flags & ~os.O_TRUNC, 0o600)
 
 
 def _discard(chunk: bytes) -> None:

@@ -14,6 +14,7 @@ from fl_server.coordinator.actions import Save
 from fl_server.coordinator.records import JobRecord, Progress, RoundRecord, SiteRecord, Visit
 from fl_server.shelf import Shelf
 from fl_shared.errors import StorageError
+from fl_shared.files import inside
 from fl_shared.messages import Brief, File, Kind
 
 FORMAT = 1
@@ -61,11 +62,11 @@ class Store:
         return known or self._shelves.setdefault(job, Shelf(self.folder / "models" / job))
 
     def spool_folder(self, job: str) -> Path:
-        return self.folder.joinpath("spool", job)
+        return inside(self.folder, "spool", job)
 
     def spool_path(self, job: str, site: str, kind: Kind) -> Path:
         """The same file every round, whose pages are then already in memory."""
-        return self.spool_folder(job) / f"{xxhash.xxh3_128_hexdigest(site.encode())}.{kind}"
+        return inside(self.spool_folder(job), f"{xxhash.xxh3_128_hexdigest(site.encode())}.{kind}")
 
     def tokens(self) -> list[tuple[str, str, str]]:
         return self._rows("SELECT name, role, hash FROM tokens")

@@ -1,6 +1,6 @@
 """A frame: four bytes of length, a msgpack `Contribution`, and its arrays' raw bytes."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -11,9 +11,9 @@ import xxhash
 
 from fl_shared import limits
 from fl_shared.errors import ProtocolError
-from fl_shared.layout import Arrays, Spec, raw_bytes
+from fl_shared.layout import Arrays, Spec, Table, raw_bytes
 from fl_shared.messages import Contribution, pack, unpack
-from fl_shared.tensorfile import ArrayFile, offsets
+from fl_shared.tensorfile import ArrayFile
 
 PREFIX = 4
 _TABLE_KEY = msgpack.packb("tensors")
@@ -22,24 +22,26 @@ _TABLE_KEY = msgpack.packb("tensors")
 class Frame:
     """A frame to send. It is handed out in ranges, and never copied whole."""
 
-    def __init__(self, contribution: Contribution, arrays: Arrays) -> None:
-        self.contribution = contribution
-        self.arrays = arrays
-        head = pack(contribution)
+    def __init__(
+        self, told: Contribution, arrays: Arrays, table: Table[Spec] | None = None
+    ) -> None:
+        """`table` describes the arrays, and stands in the header for `told.tensors`."""
+        self.arrays, self._table = arrays, table or Table(told.tensors)
+        self.contribution = told.model_copy(update={"tensors": self._table.in_order})
+        head = _with_table(pack(told.model_copy(update={"tensors": []})), _pack_table(self._table))
         self._head = memoryview(len(head).to_bytes(PREFIX, "little") + head)
-        self._edges = offsets(contribution.tensors, len(self._head))
-        self.size = self._edges[-1]
+        self.size = len(self._head) + self._table.nbytes
 
     def range(self, start: int, stop: int) -> list[memoryview]:
-        pieces = [self._head[start:stop]]
-        first = max(bisect_right(self._edges, start) - 1, 0)
-        for spec, at in zip(self.contribution.tensors[first:], self._edges[first:], strict=False):
-            if at >= stop:
-                break
-            pieces.append(self.bytes_of(spec, max(start - at, 0), min(stop - at, spec.nbytes)))
+        pieces, edges = [self._head[start:stop]], self._table.edges
+        start, stop = start - len(self._head), stop - len(self._head)
+        first, last = max(bisect_right(edges, start) - 1, 0), bisect_left(edges, stop)
+        for spec, at in zip(self._table.in_order[first:last], edges[first:last], strict=False):
+            pieces.append(self.bytes_of(spec, start - at if at < start else 0, stop - at))
         return [piece for piece in pieces if piece]
 
     def bytes_of(self, spec: Spec, start: int, stop: int) -> memoryview:
+        """Like a slice, it may stop past the array's end."""
         return raw_bytes(self.arrays[spec.name])[start:stop]
 
 
@@ -56,27 +58,38 @@ def read_frame(path: Path, size: int) -> tuple[Contribution, ArrayFile]:
         length = int.from_bytes(file.read(PREFIX), "little")
         if length > min(size - PREFIX, limits.MESSAGE_BYTES):
             raise ProtocolError("the frame's header is longer than the frame or the limit")
-        contribution = _unpack_header(file.read(length))
-    arrays = ArrayFile(path, contribution.tensors, PREFIX + length)
-    if len(arrays) != len(contribution.tensors):
+        contribution, table = _unpack_header(file.read(length))
+    if len(table.specs) != len(table.in_order):
         raise ProtocolError("the frame names a tensor twice")
-    if arrays.end != size:
-        raise ProtocolError(f"the frame has {size} bytes, but its header describes {arrays.end}")
-    return contribution, arrays
-
-
-def _unpack_header(head: bytes) -> Contribution:
-    """The table of tensors is most of a header, and the same in each update: it is parsed once."""
-    start, stop = _place_of_table(head)
-    if start == stop:
-        return unpack(Contribution, head)
-    rest = unpack(Contribution, head[:start] + msgpack.packb([]) + head[stop:])
-    return rest.model_copy(update={"tensors": _unpack_table(head[start:stop])})
+    if (described := PREFIX + length + table.nbytes) != size:
+        raise ProtocolError(f"the frame has {size} bytes, but its header describes {described}")
+    return contribution, ArrayFile(path, table, PREFIX + length)
 
 
 @lru_cache(4)
-def _unpack_table(table: bytes) -> list[Spec]:
-    return unpack(Contribution, b"\x81" + _TABLE_KEY + table).tensors  # a map of one entry
+def _pack_table(table: Table[Spec]) -> bytes:
+    return msgpack.packb([spec.model_dump() for spec in table.in_order])
+
+
+def _with_table(head: bytes, packed: bytes) -> bytes:
+    start, stop = _place_of_table(head)
+    return head[:start] + packed + head[stop:]
+
+
+def _unpack_header(head: bytes) -> tuple[Contribution, Table[Spec]]:
+    """The table of tensors is most of a header, and the same in each update: it is parsed once."""
+    start, stop = _place_of_table(head)
+    if start == stop:
+        whole = unpack(Contribution, head)
+        return whole, Table(whole.tensors)
+    rest = unpack(Contribution, head[:start] + msgpack.packb([]) + head[stop:])
+    table = _unpack_table(head[start:stop])
+    return rest.model_copy(update={"tensors": table.in_order}), table
+
+
+@lru_cache(4)
+def _unpack_table(packed: bytes) -> Table[Spec]:
+    return Table(unpack(Contribution, b"\x81" + _TABLE_KEY + packed).tensors)  # a map of one entry
 
 
 def _place_of_table(head: bytes) -> tuple[int, int]:

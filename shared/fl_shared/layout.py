@@ -1,10 +1,11 @@
 """Which tensors a model has, and what part each plays in a round."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache
-from typing import Annotated, Literal, Self, TypeVar
+from itertools import accumulate
+from typing import Annotated, Generic, Literal, Self, TypeVar
 
 import numpy as np
 import xxhash
@@ -70,7 +71,7 @@ class Spec(BaseModel):
 
     @staticmethod
     def of(name: str, array: np.ndarray) -> "Spec":
-        return _spec(name, array.dtype, array.shape)
+        return Spec(name=name, dtype=dtype_name(array.dtype), shape=array.shape)
 
     @property
     def size(self) -> int:
@@ -78,7 +79,7 @@ class Spec(BaseModel):
 
     @property
     def nbytes(self) -> int:
-        return _nbytes(self.dtype, self.shape)
+        return self.size * DTYPES[self.dtype].itemsize
 
     @property
     def is_float(self) -> bool:
@@ -94,19 +95,9 @@ class Spec(BaseModel):
         return f"{self.dtype}{list(self.shape)}"
 
 
-@lru_cache(1 << 10)
-def _nbytes(dtype: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * DTYPES[dtype].itemsize
-
-
 @cache
 def dtype_name(dtype: np.dtype) -> str:
     return dtype.name  # which NumPy works out anew each time
-
-
-@lru_cache(1 << 14)
-def _spec(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Spec:
-    return Spec(name=name, dtype=dtype_name(dtype), shape=shape)
 
 
 class Tensor(Spec):
@@ -119,6 +110,33 @@ class Tensor(Spec):
     """The hash of a frozen tensor's values."""
     stored: bool = True
     """False for a frozen tensor that stays out of the export, such as the base of an adapter."""
+
+
+ASpec = TypeVar("ASpec", bound=Spec)
+
+
+class Table(Generic[ASpec]):
+    """Arrays laid end to end.
+
+    Every round brings the same tables, and a walk over one costs more than a small model's
+    arithmetic. So a table hashes by identity, and what follows from it is cached.
+    """
+
+    def __init__(self, specs: Sequence[ASpec]) -> None:
+        self.in_order = specs
+        self.specs = {spec.name: spec for spec in specs}
+        self.edges = list(accumulate((spec.nbytes for spec in specs), initial=0))
+        self.starts = dict(zip(self.specs, self.edges, strict=False))
+        self.nbytes = self.edges[-1]
+
+
+def table_of(arrays: Arrays) -> Table[Spec]:
+    return _table(tuple([(name, array.dtype, array.shape) for name, array in arrays.items()]))
+
+
+@lru_cache(8)
+def _table(forms: tuple[tuple[str, np.dtype, tuple[int, ...]], ...]) -> Table[Spec]:
+    return Table([Spec(name=n, dtype=dtype_name(dtype), shape=shape) for n, dtype, shape in forms])
 
 
 class Layout(BaseModel):
@@ -140,6 +158,10 @@ class Layout(BaseModel):
         """What a model version holds, in the order in which it is stored."""
         tensors = aligned(t for t in self.tensors if t.role in ("trainable", "buffer"))
         return sorted(tensors, key=lambda t: (-DTYPES[t.dtype].itemsize, t.role, t.dtype))
+
+    @cached_property
+    def table(self) -> Table[Tensor]:
+        return Table(self.travelling)
 
     @cached_property
     def resident(self) -> list[Tensor]:
@@ -175,9 +197,6 @@ class Layout(BaseModel):
         return None
 
 
-ASpec = TypeVar("ASpec", bound=Spec)
-
-
 def aligned(specs: Iterable[ASpec]) -> list[ASpec]:
     """Widest dtype first, so that arrays laid end to end each start on their own boundary."""
     return sorted(specs, key=lambda spec: (-DTYPES[spec.dtype].itemsize, spec.name))
@@ -189,7 +208,7 @@ def matches(tensor: Tensor, patterns: Iterable[str]) -> bool:
 
 def raw_bytes(array: np.ndarray) -> memoryview:
     """An array's bytes, with no copy if it is contiguous."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 def digest_of(array: np.ndarray) -> str:

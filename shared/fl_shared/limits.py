@@ -21,5 +21,5 @@ CONNECTIONS = 10_000
 HEADER_BYTES = 64 * 1024
 HEADER_SECONDS = 20
 IDLE_SECONDS = 60
-DEAD_AFTER = 15.0
+DEAD_AFTER = 15
 """Seconds that a site may be silent, unless the operator says otherwise."""

@@ -10,7 +10,7 @@ from fl_shared import limits
 from fl_shared.contents import required_arrays
 from fl_shared.errors import ProtocolError
 from fl_shared.job import Job, Whole
-from fl_shared.layout import Layout, Spec
+from fl_shared.layout import Layout, Spec, Table
 from fl_shared.settings import Model, Name, parse
 
 PROTOCOL = 1
@@ -93,10 +93,10 @@ class Brief(Message):
     """The frozen and personal tensors, where they come from the job's `init`."""
 
     @cached_property
-    def required_arrays(self) -> list[Spec]:
-        """Those of every update. Ask only once there is a layout."""
+    def update_tables(self) -> tuple[Table[Spec], Table[Spec]]:
+        """The arrays that every update has, and those it may have. There must be a layout."""
         assert self.layout
-        return required_arrays(self.job, self.layout)
+        return Table(required_arrays(self.job, self.layout)), Table(self.layout.buffers)
 
     @field_serializer("job")
     def _as_written(self, job: Job) -> dict[str, Any]:

@@ -7,14 +7,13 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from io import FileIO
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from fl_shared import limits
 from fl_shared.errors import StorageError
-from fl_shared.layout import DTYPES, Arrays, Spec, aligned, raw_bytes
+from fl_shared.layout import DTYPES, Arrays, Spec, Table, aligned, raw_bytes
 
 _CODES = {
     name: name.replace("bfloat", "bf").replace("float", "f").replace("int", "i").replace("ui", "u")
@@ -23,13 +22,8 @@ _CODES = {
 _NAMES = {code.upper(): name for name, code in _CODES.items()}
 
 
-def offsets(specs: Sequence[Spec], start: int = 0) -> list[int]:
-    """Where each array begins when they are laid end to end, and where the last one ends."""
-    return list(accumulate((spec.nbytes for spec in specs), initial=start))
-
-
 def header(specs: Sequence[Spec], metadata: Mapping[str, str] | None = None) -> bytes:
-    edges = offsets(specs)
+    edges = Table(specs).edges
     table: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     for index, spec in enumerate(specs):
         code, span = _CODES[spec.dtype].upper(), edges[index : index + 2]
@@ -54,30 +48,27 @@ def views(data: bytes | np.ndarray) -> dict[str, np.ndarray]:
     """The arrays of a file that is in memory. They share its bytes."""
     buffer = np.frombuffer(data, np.uint8)
     start = _data_start(buffer[:8].tobytes())
-    specs, _ = _parse_table(buffer[8:start].tobytes(), len(buffer) - start)
+    table, _ = _parse_table(buffer[8:start].tobytes(), len(buffer) - start)
     return {
-        spec.name: buffer[at : at + spec.nbytes].view(DTYPES[spec.dtype]).reshape(spec.shape)
-        for spec, at in zip(specs, offsets(specs, start), strict=False)
+        spec.name: np.ndarray(spec.shape, DTYPES[spec.dtype], buffer, start + at)
+        for spec, at in zip(table.in_order, table.edges, strict=False)
     }
 
 
 class ArrayFile(Arrays):
     """Arrays that lie end to end in a file. It holds no handle, so thousands can be in use."""
 
-    def __init__(self, path: Path, specs: Sequence[Spec], start: int) -> None:
-        self.path, self.start = path, start
-        self.specs = {spec.name: spec for spec in specs}
+    def __init__(self, path: Path, table: Table[Spec], start: int) -> None:
+        self.path, self.table, self.specs, self.start = path, table, table.specs, start
         self.metadata: dict[str, str] = {}
-        *starts, self.end = offsets(specs, start)
-        self._starts = dict(zip(self.specs, starts, strict=False))
 
     @classmethod
     def open(cls, path: Path) -> "ArrayFile":
         """Read a safetensors file's table."""
         with path.open("rb") as file:
             start = _data_start(file.read(8))
-            specs, metadata = _parse_table(file.read(start - 8), path.stat().st_size - start)
-        arrays = cls(path, specs, start)
+            table, metadata = _parse_table(file.read(start - 8), path.stat().st_size - start)
+        arrays = cls(path, table, start)
         arrays.metadata = metadata
         return arrays
 
@@ -90,7 +81,7 @@ class ArrayFile(Arrays):
         count = max((spec.size if stop is None else min(stop, spec.size)) - start, 0)
         block = np.empty(count, dtype) if out is None else out.view(dtype)[:count]
         with FileIO(self.path) as file:  # a buffer would cost two more system calls, and a copy
-            file.seek(self._starts[name] + start * dtype.itemsize)
+            file.seek(self.start + self.table.starts[name] + start * dtype.itemsize)
             rest = block.view(np.uint8).data
             while rest and (filled := file.readinto(rest)):
                 rest = rest[filled:]
@@ -129,7 +120,7 @@ def _data_start(prefix: bytes) -> int:
 
 
 @lru_cache(4)  # every version of a model has the same table
-def _parse_table(text: bytes, data_size: int) -> tuple[list[Spec], dict[str, str]]:
+def _parse_table(text: bytes, data_size: int) -> tuple[Table[Spec], dict[str, str]]:
     try:
         table = json.loads(text)
         metadata = {key: str(value) for key, value in (table.pop("__metadata__", 0) or {}).items()}
@@ -138,9 +129,9 @@ def _parse_table(text: bytes, data_size: int) -> tuple[list[Spec], dict[str, str
         edges = [0, *(entry["data_offsets"][1] for _, entry in entries)]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise _not_safetensors() from None
-    if offsets(specs) != edges or edges[-1] != data_size:
+    if (found := Table(specs)).edges != edges or found.nbytes != data_size:
         raise _not_safetensors()
-    return specs, metadata
+    return found, metadata
 
 
 def _not_safetensors() -> StorageError:

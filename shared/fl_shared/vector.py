@@ -1,7 +1,7 @@
 """A model's tensors with arithmetic, held by NumPy, torch, TensorFlow or JAX."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,9 @@ class Vector(Mapping[str, Array]):
     __array_ufunc__ = None  # A NumPy scalar on the left leaves the operation to us.
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
-        self._arrays = {name: plain(array) for name, array in arrays.items()}
+        self._arrays = dict(arrays.items())
+        if not _are_numpy(self._arrays.values()):
+            self._arrays = {name: plain(array) for name, array in self._arrays.items()}
         self._first = next(iter(self._arrays.values()), _NOTHING)
 
     def __getitem__(self, name: str) -> Array:
@@ -41,6 +43,12 @@ class Vector(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+    def items(self) -> ItemsView[str, Array]:
+        return self._arrays.items()  # Mapping's own views look each name up again
+
+    def values(self) -> ValuesView[Array]:
+        return self._arrays.values()
 
     def __repr__(self) -> str:
         return f"<Vector of {len(self)} {self.backend.name} arrays on {self.device}>"
@@ -97,13 +105,14 @@ class Vector(Mapping[str, Array]):
     def widened(self) -> "Vector":
         """Half floats as float32. Other arrays are shared, not copied."""
         backend = self.backend
-        if not any(backend.dtype(array) in _HALF for array in self._arrays.values()):
+        one_of_each = {array.dtype: array for array in self._arrays.values()}
+        if not any(backend.dtype(array) in _HALF for array in one_of_each.values()):
             return self
         return self.map(lambda a: backend.cast(a, "float32") if backend.dtype(a) in _HALF else a)
 
     def cast_like(self, other: "Vector") -> "Vector":
         """Each array in the dtype of its namesake."""
-        if all(array.dtype is other[name].dtype for name, array in self._arrays.items()):
+        if all(array.dtype is other._arrays[name].dtype for name, array in self.items()):
             return self
         cast, dtype = self.backend.cast, other.backend.dtype
         with self.backend.scope(self._first):
@@ -114,11 +123,11 @@ class Vector(Mapping[str, Array]):
 
     def to_numpy(self) -> dict[str, np.ndarray]:
         """Host arrays. They may share this vector's memory, and may be read-only."""
-        return dict(zip(self, self.backend.to_numpy(list(self.values())), strict=True))
+        return dict(zip(self._arrays, self.backend.to_numpy(list(self.values())), strict=True))
 
     def adopt(self, arrays: Mapping[str, np.ndarray]) -> "Vector":
         """Host arrays on this vector's backend and device. They may share the host's memory."""
-        hosted = [np.asarray(array) for array in arrays.values()]
+        hosted = list(map(np.asarray, arrays.values()))
         return Vector(dict(zip(arrays, self.backend.from_numpy(hosted, self._first), strict=True)))
 
     def _named(self, arrays: Iterable[Array]) -> "Vector":
@@ -128,7 +137,9 @@ class Vector(Mapping[str, Array]):
         if not self:
             return self
         if isinstance(other, Mapping):
-            right = [beside(array, plain(other[name])) for name, array in self._arrays.items()]
+            right = [other[name] for name in self._arrays]
+            if not _are_numpy([*self.values(), *right]):
+                right = list(map(beside, self.values(), map(plain, right)))
         else:
             right = [self._scalar(other)] * len(self)
         with self.backend.scope(self._first):
@@ -142,6 +153,11 @@ class Vector(Mapping[str, Array]):
             raise TypeError("a Vector combines with a number or another Vector, not an array")
         # A Python number takes each array's dtype, where one of NumPy's would widen it.
         return value.item() if isinstance(value, np.ndarray) else beside(self._first, value)
+
+
+def _are_numpy(arrays: Iterable[Array]) -> bool:
+    """Such arrays are plain and on one device, and no Python code need visit each."""
+    return set(map(type, arrays)) == {np.ndarray}
 
 
 _NOTHING = np.zeros((), np.float32)

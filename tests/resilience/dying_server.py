@@ -13,7 +13,7 @@ from itertools import count
 
 from fl_server import cli, serve  # noqa: F401 - imported once, before the forks
 from fl_server.clerk import Clerk
-from fl_server.coordinator.actions import Combine, Inspect
+from fl_server.coordinator.actions import Combine, Save
 
 
 def die_at(fatal):
@@ -29,7 +29,7 @@ def die_at(fatal):
         nonlocal steps, is_over
         if isinstance(action, Combine) and run.job.name == "battered" and run.progress.round > 1:
             steps = None if is_over else count()
-        elif isinstance(action, Inspect) and steps:
+        elif isinstance(action, Save) and action.after and steps:
             steps, is_over = None, True
             print("survived a whole commit", flush=True)
         return perform(clerk, run, action)

@@ -1,5 +1,6 @@
 """A state folder that is full, shared, unwritable, damaged or pruned."""
 
+import errno
 import os
 import resource
 import sqlite3
@@ -13,6 +14,7 @@ import pytest
 
 from fl_client.memory import FolderMemory
 from fl_server.export import model_bytes
+from fl_server.shelf import WRITE_BEHIND, Shelf
 from fl_server.store import Store
 from fl_shared.files import claim_folder, scratch_file
 from fl_shared.layout import Layout, Spec, Tensor
@@ -99,6 +101,20 @@ def test_a_write_that_fails_in_the_spool_or_the_database_shows_in_status(lab):
         assert (reply.status, "state.db" in reply.json()["detail"]) == (507, True)
     until(lambda: lab.job(job)["state"] == "cancelled")
     assert (lab.model(job)["w"] == 2).all()
+
+
+def test_a_write_that_the_disk_loses_midway_publishes_no_version(tmp_path, monkeypatch):
+    """Linux reports the loss to one fsync, and lets the next succeed."""
+    faults = [OSError(errno.EIO, "lost")]
+
+    def fsync(_):
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="lost"):
+        Shelf(tmp_path).add([bytes(WRITE_BEHIND)] * 2)
+    assert not list(tmp_path.iterdir())
 
 
 def test_two_servers_cannot_share_a_folder(shared):

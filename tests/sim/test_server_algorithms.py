@@ -146,6 +146,32 @@ def test_a_robust_rules_memory_does_not_grow_with_the_updates(name, tmp_path, mo
     assert values.nbytes < peak_with(32) < 1.25 * few < 6 * values.nbytes
 
 
+@pytest.mark.parametrize(("rule", "reference"), [("mean", np.mean), ("median", np.median)])
+def test_tensors_that_are_cut_and_joined_are_combined_like_any_other(rule, reference, monkeypatch):
+    monkeypatch.setattr("fl_server.aggregation.bundles.BUNDLE_ELEMENTS", 8)
+    shapes = {"a": (5, 4), "a[8:]": (17,), "b": (), "c": (0,), "d": (3,), "e": (8,), "f": (2,)}
+
+    def drawn(seed):
+        rng = np.random.default_rng(seed)
+        arrays = {name: rng.normal(size=shape) for name, shape in shapes.items()}
+        return arrays | {"half": rng.integers(9, size=11).astype(np.float16) * 3}
+
+    class Jumping(ArrayTask):
+        def train(self, round):
+            self.weights = drawn(self.index)
+            return 1
+
+    def factory(context):
+        task = Jumping(drawn(99))
+        task.index = context.index
+        return task
+
+    found = simulate(factory, 3, 1, aggregate={"rule": rule}).weights
+    assert found.keys() == drawn(0).keys()
+    for name in found:
+        assert_close(found[name], reference([drawn(index)[name] for index in range(3)], axis=0))
+
+
 SECONDS = {f"client-{i}": seconds for i, seconds in enumerate([1, 2**0.5, 3**0.5, np.pi, 7.7])}
 
 

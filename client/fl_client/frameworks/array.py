@@ -46,7 +46,7 @@ class ArrayTask(Task):
         for name, array in arrays.items():
             own = self._own_arrays.get(name)
             if own is not None and own is self.weights.get(name):
-                np.copyto(own, array)
+                own[...] = array
             else:
                 self.weights[name] = self._own_arrays[name] = array.copy()
 

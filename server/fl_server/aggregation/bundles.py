@@ -1,40 +1,64 @@
-"""Neighbouring small trainable tensors, treated as one flat array.
+"""Trainable tensors, cut and joined into flat arrays of a handy size.
 
 Each read and each NumPy call has a fixed cost, which is all there is to a tensor of 1 kB.
+And a huge tensor, taken whole, would be in memory several times over.
 """
 
-from collections.abc import Iterable
+from functools import lru_cache
 
-from fl_shared.layout import ASpec, Tensor
+from fl_shared.layout import ASpec, Table, Tensor
 from fl_shared.tensorfile import ArrayFile
 
-BUNDLE_ELEMENTS = 1 << 18
+BUNDLE_ELEMENTS = 1 << 19
 
 
-class Bundles:
-    """Each goes by the name of its first tensor."""
+def bundled_file(model: Table[Tensor], arrays: ArrayFile) -> ArrayFile:
+    return ArrayFile(arrays.path, bundled(model, arrays.table), arrays.start)
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._sizes: dict[str, int] = {}
-        self._joined: set[str] = set()
-        first: Tensor | None = None
-        for tensor in tensors:
-            size = self._sizes.get(first.name, first.size) + tensor.size if first else 0
-            if tensor.role != "trainable":
-                first = None
-            elif first and first.dtype == tensor.dtype and size <= BUNDLE_ELEMENTS:
-                self._sizes[first.name] = size
-                self._joined.add(tensor.name)
-            else:
-                first = tensor
 
-    def of(self, specs: Iterable[ASpec]) -> list[ASpec]:
-        sizes = self._sizes
-        return [
-            spec.model_copy(update={"shape": (sizes[spec.name],)}) if spec.name in sizes else spec
-            for spec in specs
-            if spec.name not in self._joined
+@lru_cache(8)
+def bundled(model: Table[Tensor], table: Table[ASpec]) -> Table[ASpec]:
+    """The same bytes as `table`, with bundles in place of the model's trainable tensors."""
+    bundles, specs = _bundles(model), []
+    for spec in table.in_order:
+        if spec.name in bundles:
+            specs += [
+                spec.model_copy(update={"name": n, "shape": s}) for n, s in bundles[spec.name]
+            ]
+        else:
+            specs.append(spec)
+    return Table(specs)
+
+
+def _bundles(model: Table[Tensor]) -> dict[str, list[tuple[str, tuple[int]]]]:
+    """The names and shapes that stand for each trainable tensor: none if it joined the last."""
+    sizes: dict[str, int] = {}
+    first: Tensor | None = None
+    for tensor in model.in_order:
+        if tensor.role != "trainable":
+            first = None
+        elif (
+            first
+            and first.dtype == tensor.dtype
+            and sizes[first.name] + tensor.size <= BUNDLE_ELEMENTS
+        ):
+            sizes[first.name] += tensor.size
+            sizes[tensor.name] = 0
+        else:
+            first, sizes[tensor.name] = tensor, tensor.size
+
+    taken = set(model.specs)
+
+    def name_of(name: str, start: int) -> str:
+        while start and name in taken:
+            name += f"[{start}:]"
+        taken.add(name)
+        return name
+
+    return {
+        name: [
+            (name_of(name, start), (min(size - start, BUNDLE_ELEMENTS),))
+            for start in range(0, size, BUNDLE_ELEMENTS)
         ]
-
-    def of_file(self, arrays: ArrayFile) -> ArrayFile:
-        return ArrayFile(arrays.path, self.of(arrays.specs.values()), arrays.start)
+        for name, size in sizes.items()
+    }

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from fl_server.aggregation.algorithm import Algorithm
-from fl_server.aggregation.bundles import Bundles
+from fl_server.aggregation.bundles import bundled, bundled_file
 from fl_server.aggregation.rules import Combiner, weighted_mean
 from fl_server.aggregation.unmasking import unmasked_mean
 from fl_server.aggregation.updates import Decoded, Update
@@ -49,7 +49,7 @@ class Combination:
         self.progress, self.old, self.shelf, self.action = progress, progress.version, shelf, action
         self.answers = action.gathered.answers
         self.frames = {answer.site: answer.arrays for answer in self.answers}
-        self.base, self.tensors = shelf.open(self.old.model), layout.travelling
+        self.base, self.tensors = shelf.open(self.old.model), layout.table.in_order
         self.old_state: Arrays = shelf.open(self.old.state) if self.old.state else {}
         self.state: dict[str, np.ndarray] = {}
         self.patch: dict[str, np.ndarray] = {}
@@ -86,9 +86,9 @@ class Combination:
         return version
 
     def _bundle(self) -> None:
-        bundles = Bundles(self.tensors)
-        self.tensors, self.base = bundles.of(self.tensors), bundles.of_file(self.base)
-        self.frames = {site: bundles.of_file(frame) for site, frame in self.frames.items()}
+        model = self.layout.table
+        self.tensors, self.base = bundled(model, model).in_order, bundled_file(model, self.base)
+        self.frames = {site: bundled_file(model, frame) for site, frame in self.frames.items()}
 
     @cached_property
     def _moving(self) -> dict[str, Tensor]:

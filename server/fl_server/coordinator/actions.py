@@ -47,6 +47,13 @@ class Gathered:
 
 
 @dataclass(frozen=True)
+class Inspect:
+    """Make sure that the current version is whole, and that the disk has room for a round."""
+
+    updates: int = 0
+
+
+@dataclass(frozen=True)
 class Save:
     """Store all of this in one transaction."""
 
@@ -57,13 +64,8 @@ class Save:
     visits: tuple[Visit, ...] = ()
     site_metrics: dict[str, Figures] | None = None
     """Given when `progress.metrics` is a new evaluation."""
-
-
-@dataclass(frozen=True)
-class Inspect:
-    """Make sure that the current version is whole, and that the disk has room for a round."""
-
-    updates: int = 0
+    after: Inspect | None = None
+    """What must hold first. As one action, the two cost one trip to a thread."""
 
 
 @dataclass(frozen=True)

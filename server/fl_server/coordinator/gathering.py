@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fl_server.coordinator.actions import Gathered, Inspect
+from fl_server.coordinator.actions import Gathered, Inspect, Save
 from fl_server.coordinator.exchange import Answer, Exchange, some_of
 from fl_server.coordinator.run import Run, Steps
 from fl_server.coordinator.secure import masked_sum
@@ -16,6 +16,8 @@ def sample(job: Job, names: list[str], number: int, attempt: int) -> list[str]:
     if job.privacy:
         drawn = private_generator().random(len(names)) < job.privacy.sample_rate
         return [name for name, is_drawn in zip(names, drawn, strict=True) if is_drawn]
+    if job.clients.per_round is None:
+        return names
     order = seeded_generator(job.seed, "cohort", number, attempt).permutation(len(names))
     return [names[index] for index in sorted(order[: job.clients.per_round])]
 
@@ -36,8 +38,7 @@ def gather_cohort(run: Run, attempt: int) -> Steps[tuple[float, Gathered]]:
         names = yield from run.enough_sites(run.job.clients.quorum)
         cohort = sample(run.job, names, number, attempt)
     started_at = run.clock()
-    yield Inspect(len(cohort))
-    yield from run.note(cohort=cohort)
+    yield from run.save(Save(run.next_progress(cohort=cohort), after=Inspect(len(cohort))))
     return started_at, (yield from collect(run, "train", number, cohort))
 
 

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.types import Receive, Scope, Send
@@ -14,6 +14,7 @@ from fl_server.coordinator.exchange import Exchange
 from fl_server.coordinator.run import Run
 from fl_server.http.callers import invited_site, joined_site, server_of
 from fl_server.http.connection import SINK
+from fl_server.shelf import Shelf
 from fl_server.spool import Range
 from fl_shared import messages
 from fl_shared.errors import ProtocolError, StorageError
@@ -100,10 +101,15 @@ async def _with_next_work(
     is_new = model and answered.version and model != answered.version.model
     if model and is_new and model.size <= SMALL and not work.assignment.patch:
         with suppress(StorageError):  # the download then names the damage
-            data = shelf.verify(model.digest).read_bytes()
+            data = _contents(shelf, model.digest)
             run.bytes_down += model.size
             service.audit.record("downloaded", site=name, job=run.job.name, file=model.digest)
     return Receipt(offset=offset, work=work, model=data)
+
+
+@lru_cache(4)
+def _contents(shelf: Shelf, digest: str) -> bytes:
+    return shelf.verify(digest).read_bytes()
 
 
 @router.route("/v1/site/jobs/{job}/files/{digest}", ["GET"])

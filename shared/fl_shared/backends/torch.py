@@ -146,6 +146,8 @@ def _as_numpy(tensor: Array) -> np.ndarray:
 def _as_tensor(array: np.ndarray) -> Array:
     if dtype_name(array.dtype) == "bfloat16":
         return _as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    if array.flags.carray:
+        return torch.from_numpy(array)
     array = np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])
     return torch.from_numpy(np.asarray(_Unlocked(array)))
 

@@ -65,8 +65,7 @@ class PlacedModel:
                 weight = self.weights[name]
                 if isinstance(weight.layer, keras.layers.Normalization):
                     adapted |= not np.array_equal(weight.variable.numpy(), array)
-                # A copy, since TensorFlow shares the memory of an aligned array.
-                weight.variable.value.assign(tf.constant(np.array(array)))
+                weight.variable.value.assign(tf.constant(array))
         if adapted:
             self._refresh()
 
