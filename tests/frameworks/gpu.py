@@ -17,7 +17,7 @@ def main():
     if not with_gpu:
         print(hardware)
         return "No framework finds a GPU here, so nothing ran. The reasons are above."
-    command = [sys.executable, "-m", "pytest", "-q", "-rfEs", *SUITES]
+    command = [sys.executable, "-m", "pytest", "-q", "-rfEs", "-m", "", *SUITES]
     status = subprocess.run(command, cwd=Path(__file__).parents[2]).returncode
     print(f"\n{hardware}\n{'FAILED' if status else 'Passed'} with a GPU in: {', '.join(with_gpu)}")
     return status
