@@ -83,8 +83,8 @@ def time_page(lab: Lab, screenshot: Path | None) -> None:
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(lab.url)
-        drawn = "document.querySelector('.lane') && performance.now()"
-        print(f"the page is drawn after {page.wait_for_function(drawn).json_value():.0f} ms")
+        page.wait_for_selector(".lane")
+        print(f"the page is drawn after {page.evaluate('performance.now()'):.0f} ms")
         if screenshot:
             page.screenshot(path=screenshot, full_page=True)
 

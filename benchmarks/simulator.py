@@ -46,11 +46,22 @@ def plain_rounds(path, count, cohorts):
         yield time.perf_counter() - started
 
 
+def one_turn(job, path, count):
+    """A plain round, a simulated one, and the simulator's start-up, in seconds."""
+    started = time.time()
+    rounds = fl_sim.simulate(job, partial(make_task, path=path), count, progress=False).rounds
+    simulated = statistics.median(np.diff([record["started_at"] for record in rounds]))
+    cohorts = [[int(name.removeprefix("client-")) for name in r["clients"]] for r in rounds]
+    plain = statistics.median(plain_rounds(path, count, cohorts[:-1]))
+    return plain, simulated, rounds[0]["started_at"] - started
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("mnist", help="mnist.npz, as Keras lays it out")
     parser.add_argument("--cases", nargs="+", default=["100x10", "100x100", "1000x100"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=3, help="since a machine's speed drifts")
     args = parser.parse_args()
     torch.set_num_threads(1)
     print("clients  a round  rows each  plain s  simulated s  ratio  start s")
@@ -62,14 +73,11 @@ def main():
             "clients": {"per_round": per_round},
             "train": {"batch_size": BATCH_SIZE, "optimizer": {"name": "sgd", "lr": LR}},
         }
-        started, factory = time.time(), partial(make_task, path=args.mnist)
-        rounds = fl_sim.simulate(job, factory, count, progress=False).rounds
-        simulated = statistics.median(np.diff([record["started_at"] for record in rounds]))
-        cohorts = [[int(name.removeprefix("client-")) for name in r["clients"]] for r in rounds]
-        plain = statistics.median(plain_rounds(args.mnist, count, cohorts[:-1]))
+        turns = [one_turn(job, args.mnist, count) for _ in range(args.turns)]
+        plain, simulated, start = np.mean(turns, axis=0)
         print(
             f"{count:7} {per_round:8} {60_000 // count:10} {plain:8.3f} {simulated:12.3f}"
-            f" {simulated / plain:6.2f} {rounds[0]['started_at'] - started:8.1f}"
+            f" {simulated / plain:6.2f} {start:8.1f}"
         )
 
 

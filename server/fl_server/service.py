@@ -56,7 +56,7 @@ class Service:
         self._submitting = asyncio.Lock()
         self._telling = ThreadPoolExecutor(1)
         self._stalls: dict[str, str | None] = {}
-        self._tiny: set[str] = set()
+        self._was_quick: dict[tuple[str, str | None], bool] = {}
 
     def start(self) -> None:
         self.is_running = True
@@ -164,19 +164,17 @@ class Service:
         self.settle()
 
     def _is_quick(self, run: Run, action: Action) -> bool:
-        """Trips to a thread would be 5% of a tiny job's round. One slow action ends this."""
-        is_tiny = run.id in self._tiny and len(self.roster.sites) < CROWD
-        return is_tiny and isinstance(action, Combine | Save)
+        """Trips to a thread would be 5% of a tiny job's round. Each action's last time decides."""
+        is_tiny = self._was_quick.get((run.id, "combine")) and len(self.roster.sites) < CROWD
+        return bool(is_tiny and self._was_quick.get((run.id, _step_of(action))))
 
     def _work_off(self, run: Run, action: Action, changed: list[SiteRecord]) -> Any:
         started = time.perf_counter()
         if changed:  # first, so that a stored cohort's sites are known after a restart
             self._put_sites(changed)
         outcome = self.clerk.perform(run, action)
-        if time.perf_counter() - started > QUICK_SECONDS:
-            self._tiny.discard(run.id)
-        elif isinstance(action, Combine):
-            self._tiny.add(run.id)
+        if step := _step_of(action):
+            self._was_quick[run.id, step] = time.perf_counter() - started < QUICK_SECONDS
         if isinstance(action, Save) and not isinstance(outcome, Exception):
             with suppress(StorageError):
                 self._report(run, action)
@@ -228,6 +226,13 @@ class Service:
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _step_of(action: Action) -> str | None:
+    """The actions that every round has."""
+    if isinstance(action, Save):
+        return "open" if action.after else "commit" if action.round else None
+    return "combine" if isinstance(action, Combine) else None
 
 
 def _differences(old: Any, new: Any, place: str = "") -> list[str]:

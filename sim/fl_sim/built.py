@@ -11,6 +11,7 @@ from fl_shared.limits import MIB
 KEPT_MODELS_BYTES = 128 * MIB
 KEPT_BYTES = 1024 * MIB
 GARBAGE_BYTES = 256 * MIB
+MOST_FILES = 200
 
 
 class BuiltSites:
@@ -47,7 +48,7 @@ class BuiltSites:
         count, model = len(self._whole) + 1, sum(t.nbytes for t in site.learner.layout.tensors)
         if has_memory and count <= room and count * model <= KEPT_MODELS_BYTES:
             self._whole[client] = site
-        elif has_memory and self._lend_to(site.learner):
+        elif has_memory and self._open_files() < MOST_FILES and self._lend_to(site.learner):
             self._borrowing[client] = site
         else:
             self._last = site
@@ -58,7 +59,13 @@ class BuiltSites:
         own = sum(t.nbytes for t in learner.layout.tensors if t.role != "trainable")
         if lender is None or (len(self._borrowing) + 1) * own > KEPT_MODELS_BYTES:
             return False
+        if lender.layout.trainable != learner.layout.trainable:  # as when one ties two weights
+            return False
         return learner.task.borrow_tensors(lender.task, [t.name for t in learner.layout.trainable])
+
+    def _open_files(self) -> int:
+        """A client may hold files, or pipes to a loader's processes."""
+        return self._process.num_fds() if psutil.POSIX else self._process.num_handles()
 
     def _in_use(self) -> int:
         return self._process.memory_info().rss

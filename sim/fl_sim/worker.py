@@ -13,7 +13,6 @@ from fl_client.round import Context
 from fl_client.site import Site
 from fl_client.source import FromFactory, Source, open_source, traits_of
 from fl_client.step import Inputs
-from fl_shared.errors import TaskError
 from fl_shared.layout import Arrays
 from fl_shared.messages import Brief
 from fl_shared.plugins import load_plugins
@@ -101,7 +100,7 @@ def _introduce(site: Site, brief: Brief) -> Introduction:
     """The job is known already, so the task that a daemon builds as a trial can be the real one."""
     private = site.config.privacy is not None
     if isinstance(site.source, FromFactory):
-        with suppress(TaskError):  # which the client says again when it is asked to take part
+        with suppress(Exception):  # which comes again when the client is asked to take part
             site.fit(brief)
     if site.learner:
         traits = traits_of(site.learner.task, private)

@@ -98,6 +98,15 @@ def test_torch_clients_past_the_limit_share_one_model_and_give_the_same_bytes(
     assert run() == shared and len(calls) > 12
 
 
+def test_a_client_that_fails_its_first_check_is_left_out_like_a_real_site():
+    class Broken(Line):
+        def check_recipe(self, recipe):
+            raise IndexError("a label is out of range")
+
+    result = simulate(lambda c: (Broken if c.index == 1 else Line)(c.name), rounds=1)
+    assert cohorts(result) == [[name for name in NAMES if name != "client-1"]]
+
+
 def test_a_notebooks_functions_run_in_other_processes(capfd):
     @functools.cache
     def load():
