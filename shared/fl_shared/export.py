@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,4 +37,11 @@ def write_plan_beside(model: Path) -> None:
     if plan := ArrayFile.open(model).metadata.get(PLAN_KEY):
         write_file(model.with_name(PLAN_FILE), [plan.encode()])
     else:
-        model.with_name(PLAN_FILE).unlink(missing_ok=True)  # an earlier model's would mislead
+        remove_stale(model.with_name(PLAN_FILE), {"format", "numeric", "categorical", "hidden"})
+
+
+def remove_stale(path: Path, keys: set[str]) -> None:
+    """An earlier run's JSON file would mislead. One without these keys is the user's, and stays."""
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        if keys <= set(json.loads(path.read_bytes())):
+            path.unlink()

@@ -12,7 +12,7 @@ from fl_server.coordinator.run import Run
 from fl_server.export import find_version, model_bytes
 from fl_server.store import Store
 from fl_shared.errors import ConfigError, require
-from fl_shared.export import MODEL_FILE, write_plan_beside
+from fl_shared.export import MODEL_FILE, remove_stale, write_plan_beside
 from fl_shared.files import write_file
 from fl_shared.tensorfile import views
 
@@ -53,7 +53,7 @@ class Result:
             (folder / BEST_FILE).unlink(missing_ok=True)  # that of an earlier run would mislead
         for name, value in {"rounds": self.rounds, "statistics": self.statistics}.items():
             if value is None:
-                (folder / f"{name}.json").unlink(missing_ok=True)
+                remove_stale(folder / f"{name}.json", {"sites", "pooled", "notes"})
             else:
                 write_file(folder / f"{name}.json", [json.dumps(value, indent=1).encode()])
 

@@ -202,6 +202,11 @@ def test_clients_take_the_jobs_names_and_each_its_own_table(tmp_path):
     assert (tmp_path / "preprocessing.json").exists()
     simulate(rounds=1).save(tmp_path)
     assert [path.name for path in tmp_path.glob("*.json")] == ["rounds.json"]
+    own = [tmp_path / "preprocessing.json", tmp_path / "statistics.json"]
+    for path, text in zip(own, ['{"numeric": []}', "no JSON"], strict=True):
+        path.write_text(text)
+    simulate(rounds=1).save(tmp_path)
+    assert all(path.exists() for path in own)
 
 
 def test_init_save_and_plot(tmp_path):
