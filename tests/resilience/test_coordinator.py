@@ -240,6 +240,21 @@ class Federation(RuleBasedStateMachine):
 MODES = {"synchronous": {}, "buffered": {"buffer": {"size": 2, "max_staleness": STALENESS}}}
 
 
+def test_a_buffer_that_loses_a_wild_update_keeps_the_rest_and_fills_again():
+    federation = Federation(MODES["buffered"])
+    federation.submit({"min": 2}, NAMES)
+    federation.all_goes_well_for_some(["a"], 1)
+    federation.work_off()
+    federation.upload(["a"], is_wild=True)
+    federation.upload(["b"])
+    federation.work_off()
+    assert federation.stored[IDS[0]].progress.round == 0
+    federation.upload(["c"])
+    federation.time_passes(0.3)
+    federation.work_off()
+    assert sorted(federation.stored[IDS[0]].progress.counted) == ["b", "c"]
+
+
 @pytest.mark.parametrize("examples", [100, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_invariants_hold(mode, examples):

@@ -73,15 +73,17 @@ def train(run: Run, buffer: Buffer | None) -> Steps[None]:
         closed_at = run.clock()
         if version := (yield from combine(run, gathered)):
             return (yield from commit(run, gathered, version, started_at, closed_at))
+        if buffer:
+            buffer.put_back(gathered.answers)
         yield from run.note(cohort=None, masked=None)
         yield from run.pause(attempt, f"round {run.progress.round + 1}", gathered.excused)
 
 
 def combine(run: Run, gathered: Gathered) -> Steps[Version | None]:
     """The next version, or None if too few updates are left for one."""
-    job = run.job
+    job, buffer = run.job, run.job.aggregate.buffer
     # A private round may not depend on how many were sampled, so even an empty one commits.
-    needed = 0 if job.privacy else 1 if job.aggregate.buffer else job.clients.quorum
+    needed = 0 if job.privacy else buffer.size if buffer else job.clients.quorum
     while len(gathered.answers) >= needed:
         try:
             return (yield Combine(gathered, population=len(run.candidates())))

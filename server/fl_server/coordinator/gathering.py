@@ -68,6 +68,10 @@ class Buffer:
         answers = [self.ready.pop(name) for name in sorted(answer.site for answer in first)]
         return started_at, Gathered(answers, excused)
 
+    def put_back(self, answers: list[Answer]) -> None:
+        """Too few of those gathered were sound. They wait for the buffer to fill again."""
+        self.ready |= {answer.site: answer for answer in answers}
+
     def _take_answers(self) -> dict[str, str]:
         run = self.run
         excused: dict[str, str] = {}
