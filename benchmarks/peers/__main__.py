@@ -19,7 +19,7 @@ PEERS = {"declearn": "declearn[websockets]==2.9.1", "Flower": "flwr==1.42.0"}
 MODELS_A_SITE = {"declearn": 12, "Flower": 22}
 """About how many models' worth of memory each site costs, its share of the server included."""
 LARGE, SMALL = 25_000_000, 10_000
-CASES = {(LARGE, 4, 4): 2, (LARGE, 16, 2): 1, (SMALL, 4, 200): 6}
+CASES = {(LARGE, 4, 4): 4, (LARGE, 16, 2): 1, (SMALL, 4, 200): 6}
 """Parameters, sites and timed rounds; and how often the systems take turns, as a machine drifts."""
 
 
